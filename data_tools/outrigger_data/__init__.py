@@ -1,0 +1,1 @@
+"""From sources to WebDataset shards, and the index that describes them."""

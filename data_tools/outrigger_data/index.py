@@ -1,0 +1,80 @@
+"""The index of a data set: `index.json`, and a table of offsets beside each shard."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from outrigger_data.errors import UserError
+
+FORMAT = "outrigger-shards"
+VERSION = 1
+OFFSETS_VERSION = 1
+INDEX = "index.json"
+IMAGES_PER_SAMPLE = {"images": 1, "pairs": 2}
+NO_LABEL = -1
+
+
+def offsets_dtype(kind: str, key_bytes: int) -> np.dtype:
+    """Return the type of a table's row: one sample, and where its images lie in the tar."""
+    images = (IMAGES_PER_SAMPLE[kind],)
+    return np.dtype(
+        [
+            ("key", f"S{key_bytes}"),
+            ("label", "<i4"),
+            ("offset", "<u8", images),
+            ("size", "<u4", images),
+            ("crc32", "<u4", images),
+        ]
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    name: str
+    samples: int
+    bytes: int
+    offsets: str
+    """The file name of the shard's table, a `.npy` array of `offsets_dtype`."""
+    offsets_crc32: int
+    """Of the table's file. The table holds each image's checksum, so this identifies the shard."""
+
+
+@dataclass(frozen=True)
+class Index:
+    folder: Path
+    kind: str
+    classes: list[str]
+    shards: list[Shard]
+
+    @property
+    def samples(self) -> int:
+        return sum(shard.samples for shard in self.shards)
+
+    def to_json(self) -> str:
+        header = {"format": FORMAT, "version": VERSION, "offsets_version": OFFSETS_VERSION}
+        content = {"kind": self.kind, "samples": self.samples, "classes": self.classes}
+        shards = [asdict(shard) for shard in self.shards]
+        return json.dumps({**header, **content, "shards": shards}, indent=1) + "\n"
+
+
+def read_index(folder: Path) -> Index:
+    file = folder / INDEX
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder; give one that `outrigger shard` wrote")
+    if not file.is_file():
+        raise UserError(
+            f"{folder} has no {INDEX}, so it is not a finished data set; "
+            "make one with `outrigger shard folder IMAGES OUT`"
+        )
+    try:
+        stored = json.loads(file.read_bytes())
+        if stored["format"] != FORMAT:
+            raise ValueError(f"its format is {stored['format']!r}")
+        if stored["version"] > VERSION or stored["offsets_version"] > OFFSETS_VERSION:
+            raise UserError(f"{file} was written by a later release; upgrade Outrigger")
+        shards = [Shard(**shard) for shard in stored["shards"]]
+        return Index(folder, stored["kind"], stored["classes"], shards)
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged, or is not Outrigger's index: {error!r}") from error

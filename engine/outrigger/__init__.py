@@ -1,0 +1,1 @@
+"""Pretrain image encoders without labels, on DeepSpeed, from WebDataset shards."""

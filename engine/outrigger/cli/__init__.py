@@ -1,0 +1,1 @@
+"""The commands. Each module has `main(argv)` and is imported only when it is run."""

@@ -1,0 +1,38 @@
+"""The `outrigger` command: picks a subcommand and turns a mistake into one line."""
+
+import argparse
+import importlib
+import sys
+
+from outrigger.cli.parser import Parser
+from outrigger_data.errors import UserError
+
+COMMANDS = {
+    "demo": "generate a small image set, shard it, train on two ranks and export",
+    "shard": "turn images into WebDataset shards",
+    "inspect": "count, verify and preview a sharded data set",
+    "train": "pretrain on this machine",
+    "export": "write a trained encoder for timm or torchvision",
+    "visualize": "draw an encoder's activation maps over images",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = Parser(
+        prog="outrigger",
+        usage="outrigger COMMAND ...",
+        description="Pretrain image encoders without labels, on DeepSpeed.",
+        epilog="commands:\n" + "\n".join(f"  {name:11}{text}" for name, text in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    try:
+        command = parser.parse_args(argv[:1] or ["--help"]).command
+        return importlib.import_module(f"outrigger.cli.{command}").main(argv[1:]) or 0
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""From shards to batches: sample order, reading, decoding and augmentation."""

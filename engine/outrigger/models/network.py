@@ -1,0 +1,46 @@
+"""An encoder with its heads: from uint8 views to unit embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from outrigger.models.encoders import Encoder
+
+
+class Network(nn.Module):
+    """A student or a teacher. Its tensors are named `encoder.*`, `projector.*`, `predictor.*`."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        projector: nn.Module | None = None,
+        predictor: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder.module
+        self.projector = nn.Identity() if projector is None else projector
+        self.predictor = nn.Identity() if predictor is None else predictor
+        self.spec = encoder.spec
+        self.compute_dtype = torch.float32
+        mean, std = (torch.tensor(v).view(3, 1, 1) for v in (self.spec.mean, self.spec.std))
+        self.register_buffer("scale", 1 / (255 * std), persistent=False)
+        self.register_buffer("shift", -mean / std, persistent=False)
+
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
+        """Embed uint8 views, each `(batch, H, W, 3)`, as fp32 `(batch, views, dim)`.
+
+        Each view has a pass of its own, and so its own BatchNorm statistics.
+        """
+        return torch.stack([self.embed(view) for view in views], dim=1)
+
+    def embed(self, view: Tensor) -> Tensor:
+        """Embed one uint8 view, `(batch, H, W, 3)`, as fp32 `(batch, dim)`."""
+        # The permutation leaves the pixels channels-last, which convolutions run fastest on.
+        pixels = torch.addcmul(self.shift, view.permute(0, 3, 1, 2), self.scale)
+        features = self.encoder(pixels.to(self.compute_dtype))
+        return F.normalize(self.predictor(self.projector(features)).float(), dim=1)

@@ -1,0 +1,1 @@
+"""Everything that knows about DeepSpeed and about ranks."""

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # the suite must pass without a model hub
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--trajectories",
+        type=Path,
+        default=Path(__file__).parent / "reference" / "trajectories",
+        metavar="DIR",
+        help="a folder of reference trajectories, with their cases.json",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Other people's real images, which may not be copied into the project."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the real images in ../shared/data are absent")
+    return SHARED_DATA
