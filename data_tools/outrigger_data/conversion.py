@@ -1,0 +1,127 @@
+"""What every source shares: shuffle, read in parallel, count what is left out, and write."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from outrigger_data.index import Index
+from outrigger_data.staging import check_output
+from outrigger_data.workers import CHUNK, Item, Result, ordered_map
+from outrigger_data.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_dataset
+
+
+class Skip(Exception):
+    """Leaves one input out. The summary counts these by `cause`."""
+
+    def __init__(self, source: str, cause: str, detail: str) -> None:
+        super().__init__(source, cause, detail)
+        self.source, self.cause, self.detail = source, cause, detail
+
+    def __str__(self) -> str:
+        return printable(f"{self.source}: {self.cause}: {self.detail}")
+
+
+def printable(name: str | Path) -> str:
+    """Spell the bytes of a file name that are not UTF-8 as `\\xe9`, for JSON and terminals."""
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+class Observer:
+    """Hears of a conversion as it goes. This one stays silent."""
+
+    def track(self, items: Iterable[Item], total: int | None, stage: str) -> Iterable[Item]:
+        return items
+
+    def skipped(self, skip: Skip) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Summary:
+    index: Index
+    skipped: Counter[str]
+    """How many inputs were left out, by cause."""
+    notes: list[str]
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every `shard_*` function; `Conversion` has the defaults."""
+
+    max_samples: int
+    max_bytes: int
+    resize: int | None
+    seed: int
+    workers: int
+    overwrite: bool
+    observer: Observer
+
+
+@dataclass
+class Conversion:
+    out: Path
+    max_samples: int = MAX_SAMPLES
+    max_bytes: int = MAX_BYTES
+    resize: int | None = None
+    seed: int = 0
+    workers: int = 0
+    overwrite: bool = False
+    observer: Observer = field(default_factory=Observer)
+    notes: list[str] = field(default_factory=list, init=False)
+    skipped: Counter[str] = field(default_factory=Counter, init=False)
+
+    def __post_init__(self) -> None:
+        check_output(self.out, self.overwrite)  # now, and not after a long scan of the source
+
+    def skip(self, skip: Skip) -> None:
+        self.skipped[skip.cause] += 1
+        self.observer.skipped(skip)
+
+    def map(
+        self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
+    ) -> Iterator[Result]:
+        """Yield the results in order, less those for which `function` raised `Skip`."""
+        workers = min(self.workers, total // (2 * CHUNK))  # starting one costs more than that
+        with closing(ordered_map(partial(_attempt, function), items, workers)) as results:
+            for result in self.observer.track(results, total, stage):
+                if isinstance(result, Skip):
+                    self.skip(result)
+                else:
+                    yield result
+
+    def write(
+        self,
+        read: Callable[[Item], Sample],
+        item: Callable[[int], Item],
+        total: int,
+        *,
+        kind: str = "images",
+        classes: Sequence[str] = (),
+    ) -> Summary:
+        """Write `read(item(i))` for each `i` below `total`, shuffled. Workers run only `read`."""
+        # RandomState, because NumPy promises that its stream will never change.
+        order = np.random.RandomState(self.seed).permutation(total)
+        samples = self.map(read, (item(int(i)) for i in order), total, "writing shards")
+        index = write_dataset(
+            samples,
+            self.out,
+            kind=kind,
+            classes=classes,
+            max_samples=self.max_samples,
+            max_bytes=self.max_bytes,
+            overwrite=self.overwrite,
+        )
+        return Summary(index, self.skipped, self.notes)
+
+
+def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Skip:
+    try:
+        return function(item)
+    except Skip as skip:
+        return Skip(*skip.args)  # a copy, without the traceback that keeps the pixels alive

@@ -1,0 +1,108 @@
+"""Encoded bytes to upright RGB pixels, the same way for sharding, training and evaluation."""
+
+import io
+import struct
+import warnings
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+MAX_PIXELS = 120_000_000
+"""Admits a 108-megapixel phone photo, which is 324 MB once decoded."""
+
+# Named outright because some of Pillow's other readers run outside programs (EPS: Ghostscript).
+EXTENSIONS = {
+    "JPEG": "jpg",
+    "PNG": "png",
+    "WEBP": "webp",
+    "TIFF": "tif",
+    "BMP": "bmp",
+    "GIF": "gif",
+    "PPM": "ppm",
+    "JPEG2000": "jp2",
+    "AVIF": "avif",
+}
+Image.init()
+_FORMATS = [name for name in EXTENSIONS if name in Image.OPEN]
+
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImage(ValueError):
+    """The bytes are corrupt, truncated, of an unknown format, or hold too many pixels."""
+
+
+def decode(data: bytes) -> np.ndarray:
+    """Return the upright image as uint8 RGB, (height, width, 3). The array is read-only."""
+    image = load(data)
+    return np.asarray(to_rgb(turn(image, upright_turn(image))))
+
+
+def load(data: bytes) -> Image.Image:
+    """Decode the first frame, in its own mode and as stored, without turning it upright."""
+    if not data:
+        raise UnreadableImage("the file is empty")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about metadata, and Pillow's own limit
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image.load()
+    except UnidentifiedImageError:
+        raise UnreadableImage(f"not an image in a known format ({', '.join(_FORMATS)})") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels; scale it down") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's readers raise a dozen types on damaged input
+        raise UnreadableImage(f"damaged image: {error}") from error
+    return image
+
+
+def extension(image: Image.Image) -> str:
+    """Return the usual extension of the format that `load` found, whatever the file was called."""
+    return "jpg" if image.format == "MPO" else EXTENSIONS[str(image.format)]
+
+
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """Return the turn or flip that the image's EXIF orientation asks for."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return None  # broken metadata does not spoil the pixels
+
+
+def turn(image: Image.Image, how: Image.Transpose | None) -> Image.Image:
+    return image if how is None else image.transpose(how)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """Convert any mode to 8-bit RGB. What is transparent shows white, as in a viewer."""
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_to_8_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
+    """Scale deep grey values, which Pillow would clip to white.
+
+    Sensors store 10 or 12 bits in 16, and dividing those by 65,535 leaves a black image. So white
+    is the top of the smallest usual range that holds every value.
+    """
+    values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0).clip(min=0)
+    peak = float(values.max())
+    ranges = (1, 255, 1023, 4095, 65535) if pixels.dtype.kind == "f" else (255, 1023, 4095, 65535)
+    white = next((top for top in ranges if peak <= top), peak)
+    return np.rint(values * (255 / white)).astype(np.uint8)

@@ -1,0 +1,64 @@
+"""A map over worker processes that keeps its order and holds few results at a time."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
+from typing import TypeVar
+
+from outrigger_data.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CHUNK = 16
+
+
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Generator[Result, None, None]:
+    """Map in this process if `workers` is 0 or 1. `function` must be picklable otherwise."""
+    if workers <= 1:
+        yield from map(function, items)
+        return
+    # Spawned, not forked: the caller has threads by now, the progress bar's and torch's.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+    # Executor.map would take every item at once, and pile up results behind a slow disk.
+    pending: deque[Future[list[Result]]] = deque()
+    remaining = iter(items)
+    try:
+        while chunk := list(islice(remaining, CHUNK)):
+            pending.append(pool.submit(_map_chunk, function, chunk))
+            if len(pending) > 2 * workers:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    except BrokenProcessPool:
+        raise UserError(
+            f"one of the {workers} workers was killed, most often for lack of memory; "
+            "run again with fewer (-j)"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _map_chunk(function: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
+    return [function(item) for item in chunk]
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end with it: a pool's orphans would wait for ever."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def exit_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
