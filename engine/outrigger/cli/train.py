@@ -1,0 +1,34 @@
+"""`outrigger train`: starts this machine's ranks or, under a launcher, is one of them."""
+
+from outrigger.cli.flags import add_settings, parse_settings
+from outrigger.cli.parser import Parser
+from outrigger.runtime import collectives, job, launcher
+from outrigger_data.errors import UserError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="outrigger train",
+        usage="outrigger train --data DATA... --output-dir DIR [FLAGS]",
+        description="Pretrain an encoder. `deepspeed launch/train.py` takes the same flags.",
+    )
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="default: every GPU, else one CPU rank"
+    )
+    add_settings(parser)
+
+    def train_as_rank() -> None:
+        settings, own = parse_settings(parser, argv)
+        if own.ranks not in (None, collectives.world_size()):
+            raise UserError(
+                f"--ranks {own.ranks}, but the launcher started {collectives.world_size()}; "
+                "leave --ranks out"
+            )
+        from outrigger.training.run import train
+
+        train(settings)
+
+    if job.is_launched():
+        return job.run_rank(train_as_rank)
+    _, own = parse_settings(parser, argv)
+    return launcher.launch(["-m", "outrigger", "train", *argv], own.ranks)

@@ -1,0 +1,135 @@
+"""A rank's batches of uint8 views, made ahead by worker processes."""
+
+import logging
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from outrigger.data.dataset import Dataset
+from outrigger.data.layout import BatchLayout
+from outrigger.data.order import Order
+from outrigger.data.views import View, prepare_worker, render
+from outrigger_data.errors import UserError
+from outrigger_data.images import UnreadableImage
+
+log = logging.getLogger(__name__)
+
+# Workers share a step in pieces of this many rows, so that the first step comes quickly and what
+# waits in shared memory does not grow with workers × batch.
+PIECE_ROWS = 32
+SUBSTITUTES_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's rows of one step."""
+
+    views: list[Tensor]
+    """For each view, uint8 `(rows, H, W, 3)`."""
+    keys: list[str]
+    substituted: int = 0
+
+
+class _Piece(NamedTuple):
+    pixels: Tensor
+    """All views in one flat tensor: every tensor that a worker sends costs a file descriptor."""
+    keys: list[str]
+    corrupt: list[str]
+
+
+class Loader(torch.utils.data.Dataset[_Piece | UserError]):
+    """The loader's whole state is the step, so it can start anywhere."""
+
+    def __init__(
+        self, data: Dataset, order: Order, views: Sequence[View], layout: BatchLayout, rank: int
+    ) -> None:
+        self.data, self.order, self.views = data, order, views
+        self.sizes = [view.size for view in views] * data.images_per_sample
+        rows = [row for part in layout.rows(rank) for row in range(part.start, part.stop)]
+        self.pieces = [rows[n : n + PIECE_ROWS] for n in range(0, len(rows), PIECE_ROWS)]
+
+    def batches(
+        self, steps: range, workers: int, device: torch.device
+    ) -> Generator[Batch, None, None]:
+        """Yield the batch of each step. The workers run on across epochs, and end on `close`."""
+        per_step = len(self.pieces)
+        prepare_worker()  # forked workers inherit it, and none may start a pool of threads
+        pieces = iter(
+            DataLoader(
+                self,
+                batch_size=None,
+                sampler=range(steps.start * per_step, steps.stop * per_step),
+                num_workers=workers,
+                prefetch_factor=max(2, math.ceil(2 * per_step / workers)) if workers else None,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_start_worker,
+            )
+        )
+        try:
+            for _ in steps:
+                yield self._join([next(pieces) for _ in range(per_step)], device)
+        finally:
+            del pieces
+
+    def __getitem__(self, number: int) -> _Piece | UserError:
+        step, piece = divmod(number, len(self.pieces))
+        try:
+            return self._piece(step, self.pieces[piece])
+        except (UserError, OSError) as error:
+            # Returned, because PyTorch would put the worker's traceback into a raised message.
+            return UserError(str(error))
+
+    def _piece(self, step: int, rows: list[int]) -> _Piece:
+        pixels = torch.empty(len(rows) * 3 * sum(size**2 for size in self.sizes), dtype=torch.uint8)
+        views = [view.numpy() for view in self._split(pixels, len(rows))]
+        piece = _Piece(pixels, [], [])
+        positions = self.order.positions(step, rows).tolist()
+        for n, (row, position) in enumerate(zip(rows, positions, strict=True)):
+            out = [view[n] for view in views]
+            try:
+                piece.keys.append(self._render(step, position, out))
+            except UnreadableImage as error:
+                piece.corrupt.append(f"{self.data.name(position)} is corrupt ({error})")
+                piece.keys.append(self._substitute(step, row, out, piece.corrupt[-1]))
+        return piece
+
+    def _render(self, step: int, position: int, out: list) -> str:
+        record = self.data.read(position)
+        render(record.images, self.views, self.order.view_seed(step, position), out)
+        return record.key
+
+    def _substitute(self, step: int, row: int, out: list, problem: str) -> str:
+        for position in self.order.substitutes(step, row, SUBSTITUTES_TRIED):
+            try:
+                return self._render(step, position, out)
+            except UnreadableImage:
+                continue
+        raise UserError(
+            f"{problem}, and no sound sample could stand in for it; "
+            "`outrigger inspect DATA --verify` lists the damage"
+        )
+
+    def _split(self, pixels: Tensor, rows: int) -> list[Tensor]:
+        parts = pixels.split([rows * size * size * 3 for size in self.sizes])
+        return [part.view(rows, s, s, 3) for part, s in zip(parts, self.sizes, strict=True)]
+
+    def _join(self, pieces: list[_Piece | UserError], device: torch.device) -> Batch:
+        parts, keys, substituted = [], [], 0
+        for piece in pieces:
+            if isinstance(piece, UserError):
+                raise piece
+            parts.append(self._split(piece.pixels.to(device, non_blocking=True), len(piece.keys)))
+            keys += piece.keys
+            substituted += len(piece.corrupt)
+            for problem in piece.corrupt:
+                log.warning("%s; another sample stands in for it", problem)
+        return Batch([torch.cat(view) for view in zip(*parts, strict=True)], keys, substituted)
+
+
+def _start_worker(_: int) -> None:
+    prepare_worker()

@@ -1,0 +1,60 @@
+"""What the training loop asks of a method."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from torch import Tensor
+
+from outrigger import settings as shared
+from outrigger.data.views import View
+from outrigger.models.network import Network
+from outrigger.training.schedules import Length, Rates
+
+S = TypeVar("S", bound=shared.Settings)
+
+
+class Method(ABC, Generic[S]):
+    """The mathematics of one method. It knows nothing of ranks, precision or DeepSpeed.
+
+    In each step the teacher embeds every view of the whole batch as `keys`; then the student
+    embeds each micro-batch as `queries`, and `loss` compares the two.
+    """
+
+    Settings: ClassVar[type[shared.Settings]]
+    data_kind: ClassVar[str] = "images"
+    teacher_moves: ClassVar[bool] = True
+    """Whether the teacher is a moving average of the student, or frozen."""
+
+    def __init__(self, settings: S, student: Network, teacher: Network) -> None:
+        self.settings = settings
+        self.student = student
+        self.teacher = teacher
+        self.state: dict[str, Tensor] = {}
+        """Tensors that are the same on every rank and go into checkpoints, such as a queue."""
+        self.identity: dict[str, Any] = {}
+        """Facts beyond the settings that a resumed run must share with its checkpoint."""
+
+    @classmethod
+    @abstractmethod
+    def build(cls, settings: S) -> Self:
+        """Make the networks, with the student's weights random."""
+
+    @staticmethod
+    @abstractmethod
+    def views(settings: S) -> tuple[View, ...]:
+        """Return the views to make of each image."""
+
+    @abstractmethod
+    def rates(self, step: int, length: Length) -> Rates:
+        """Return the schedules' values at `step`, counted from 0."""
+
+    @abstractmethod
+    def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        """Return the mean loss of `queries`, `(rows, views, dim)`.
+
+        `keys` is `(batch, views, dim)` for the whole effective batch, and `keys[rows]` are the
+        keys of the queries' own samples. Both are fp32 unit vectors.
+        """
+
+    def remember(self, keys: Tensor) -> None:  # noqa: B027
+        """Update `state` from the whole batch's keys, once after each update that is applied."""

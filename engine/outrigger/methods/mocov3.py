@@ -1,0 +1,98 @@
+"""MoCo v3 (Chen, Xie and He, ICCV 2021): each view picks out the other view of its image."""
+
+import copy
+from dataclasses import replace
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from outrigger.data.views import View
+from outrigger.methods.base import Method
+from outrigger.models.encoders import Encoder, build_encoder
+from outrigger.models.heads import moco_head
+from outrigger.models.network import Network
+from outrigger.settings import Settings, setting
+from outrigger.training.schedules import Length, Rates, WarmupSettings, half_cosine
+
+
+class MomentumTeacherSettings(Settings):
+    moco_dim: int = setting("width of the embedding", 256, gt=0)
+    moco_mlp_dim: int = setting("hidden width of the heads", 4096, gt=0)
+    moco_m: float = setting("momentum of the teacher's moving average", 0.99, ge=0, le=1)
+    moco_m_cos: bool = setting("raise the teacher's momentum to 1 along a half cosine", False)
+    moco_t: float = setting("softmax temperature", gt=0)
+
+
+class MoCoSettings(MomentumTeacherSettings, WarmupSettings):
+    defaults: ClassVar[dict[str, Any]] = {
+        "method": "mocov3",
+        "arch": "resnet50",
+        "batch_size": 4096,
+        "epochs": 100,
+        "warmup_epochs": 10,
+        "optimizer": "lars",
+        "lr": 0.6,
+        "weight_decay": 1e-6,
+        "moco_t": 1.0,
+        "crop_min": 0.08,
+        "sync_bn": True,
+    }
+
+
+S = TypeVar("S", bound=MomentumTeacherSettings)
+
+
+class MomentumContrast(Method[S]):
+    """The networks, views and contrastive term of MoCo v3, which SemCL builds on."""
+
+    @classmethod
+    def build(cls, settings: S) -> Self:
+        encoder = build_encoder(
+            settings.arch, settings.cropsize, output_stride=settings.output_stride
+        )
+        return cls.around(encoder, settings)
+
+    @classmethod
+    def around(cls, encoder: Encoder, settings: S) -> Self:
+        hidden, dim, deep = settings.moco_mlp_dim, settings.moco_dim, encoder.transformer
+        projector = moco_head(3 if deep else 2, encoder.width, hidden, dim, last_norm=True)
+        predictor = moco_head(2, dim, hidden, dim, last_norm=deep)
+        teacher = copy.deepcopy(Network(encoder, projector))
+        return cls(settings, Network(encoder, projector, predictor), teacher)
+
+    @staticmethod
+    def views(settings: S) -> tuple[View, ...]:
+        area = (settings.crop_min or settings.defaults["crop_min"], 1.0)
+        view = View(settings.cropsize, area, jitter=(0.4, 0.4, 0.2, 0.1), jitter_p=0.8, grey_p=0.2)
+        first, second = (1.0, 0.1) if settings.blur else (0.0, 0.0)
+        return replace(view, blur_p=first), replace(view, blur_p=second, solarize_p=0.2)
+
+    def teacher_momentum(self, step: int, length: Length) -> float:
+        if not self.settings.moco_m_cos:
+            return self.settings.moco_m
+        return half_cosine(self.settings.moco_m, 1.0, step / length.steps)
+
+    def contrast(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        """Each of `queries`, `(rows, dim)`, must pick its own of all `keys`, `(batch, dim)`."""
+        temperature = self.settings.moco_t
+        own = torch.arange(rows.start, rows.stop, device=queries.device)
+        return 2 * temperature * F.cross_entropy(queries @ keys.T / temperature, own)
+
+
+class MoCoV3(MomentumContrast[MoCoSettings]):
+    Settings = MoCoSettings
+
+    def rates(self, step: int, length: Length) -> Rates:
+        peak = self.settings.scaled_lr
+        warmup = self.settings.warmup_epochs * length.steps_per_epoch
+        if step < warmup:
+            lr = peak * step / warmup
+        else:
+            lr = half_cosine(peak, 0.0, (step - warmup) / (length.steps - warmup))
+        return Rates(lr, self.settings.momentum, self.teacher_momentum(step, length))
+
+    def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        (q1, q2), (k1, k2) = queries.unbind(1), keys.unbind(1)
+        return self.contrast(q1, k2, rows) + self.contrast(q2, k1, rows)

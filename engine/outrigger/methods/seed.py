@@ -1,0 +1,163 @@
+"""SEED (Fang et al., ICLR 2021): a student matches a frozen teacher's similarities to a queue."""
+
+import math
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from outrigger.data.views import View
+from outrigger.methods.base import Method
+from outrigger.methods.queue_loss import queue_cross_entropy
+from outrigger.models.encoders import Encoder, build_encoder
+from outrigger.models.network import Network
+from outrigger.settings import LowerCase, OneOrMore, Source, setting
+from outrigger.training.schedules import Length, Rates, WarmupSettings, half_cosine
+
+PATCHES = 6
+PATCH_SIZE = 96
+
+
+class SeedSettings(WarmupSettings):
+    defaults: ClassVar[dict[str, Any]] = {
+        "method": "seed",
+        "arch": "mobilenetv3_large",
+        "batch_size": 256,
+        "epochs": 200,
+        "warmup_epochs": 5,
+        "optimizer": "sgd",
+        "lr": 0.03,
+        "weight_decay": 1e-4,
+        "sync_bn": False,
+    }
+
+    distill: Source = setting(
+        "the teacher: a checkpoint file or URL, a run, an export, or a timm name",
+        may_change=True,  # its fingerprint is compared instead of its path
+    )
+    teacher_arch: str | None = setting(
+        "confirms the teacher's architecture", None, also=("-k",), may_change=True
+    )
+    teacher_ssl: Annotated[Literal["moco", "simclr", "swav"] | None, LowerCase] = setting(
+        "confirms the teacher's family: moco, simclr or swav", None
+    )
+    dim: int | None = setting("confirms the width of the teacher's embedding", None, gt=0)
+    queue: int = setting("teacher embeddings kept as candidates", 65_536, gt=0)
+    temp: float = setting("the student's temperature", 0.2, gt=0)
+    distill_t: float = setting("the teacher's temperature", 1e-4, gt=0)
+    student_mlp: bool = setting("give the student's head a hidden layer", True)
+    cos: bool = setting("decay the rate along a half cosine, instead of by --schedule", True)
+    schedule: Annotated[list[int], OneOrMore] = setting(
+        "with --no-cos, the epochs (from 0) at which the rate drops tenfold", [120, 160]
+    )
+    small_patches: bool = setting("add six 96 px crops of each image", False)
+
+    @model_validator(mode="after")
+    def _queue_holds_a_batch(self) -> Self:
+        if self.queue < self.effective_batch:
+            raise ValueError(
+                f"--queue {self.queue} cannot hold one effective batch; "
+                f"use {self.effective_batch} or more"
+            )
+        return self
+
+
+class Student(Network):
+    def forward(self, views: Any) -> Tensor:
+        """The small patches go through in one pass, and so share BatchNorm statistics."""
+        whole, *patches = views
+        embeddings = [self.embed(whole)[None]]
+        if patches:
+            embeddings.append(self.embed(torch.cat(patches)).unflatten(0, (len(patches), -1)))
+        return torch.cat(embeddings).transpose(0, 1)
+
+
+class Seed(Method[SeedSettings]):
+    Settings = SeedSettings
+    teacher_moves = False
+
+    @classmethod
+    def build(cls, settings: SeedSettings) -> Self:
+        from outrigger.models.teachers import load_teacher
+
+        patch_sizes = [PATCH_SIZE] if settings.small_patches else []
+        teacher = load_teacher(
+            settings.distill,
+            arch=settings.teacher_arch,
+            family=settings.teacher_ssl,
+            dim=settings.dim,
+            sizes=[settings.cropsize, *patch_sizes],
+        )
+        found = {"teacher_arch": teacher.arch, "teacher_ssl": teacher.family, "dim": teacher.dim}
+        encoder = build_encoder(
+            settings.arch,
+            settings.cropsize,
+            output_stride=settings.output_stride,
+            style="seed",
+            extra_sizes=patch_sizes,
+        )
+        method = cls.around(encoder, teacher.network, settings.model_copy(update=found))
+        method.identity["teacher"] = teacher.fingerprint
+        return method
+
+    @classmethod
+    def around(cls, encoder: Encoder, teacher: Network, settings: SeedSettings) -> Self:
+        assert settings.dim is not None
+        width = encoder.width
+        hidden = [nn.Linear(width, width), nn.ReLU(True)] if settings.student_mlp else []
+        head = nn.Sequential(*hidden, nn.Linear(width, settings.dim))
+        method = cls(settings, Student(encoder, head), teacher)
+        for name in method.queues:
+            method.state[name] = F.normalize(torch.randn(settings.queue, settings.dim), dim=1)
+        method.state["oldest"] = torch.tensor(0)
+        return method
+
+    @property
+    def queues(self) -> list[str]:
+        return ["queue", "small_queue"] if self.settings.small_patches else ["queue"]
+
+    @staticmethod
+    def views(settings: SeedSettings) -> tuple[View, ...]:
+        family = settings.teacher_ssl
+        area = (settings.crop_min or (0.14 if family == "swav" else 0.2), 1.0)
+        blur_p = 0.5 if settings.blur else 0.0
+        v2 = View(settings.cropsize, area, (0.4, 0.4, 0.4, 0.1), 0.8, grey_p=0.2, blur_p=blur_p)
+        v1 = View(settings.cropsize, area, (0.4, 0.4, 0.4, 0.4), 1.0, grey_p=0.2, grey_first=True)
+        whole = v1 if family == "simclr" or (family == "moco" and not settings.student_mlp) else v2
+        patch = replace(v2, size=PATCH_SIZE, crop_area=(0.05, 0.14))
+        return (whole, *[patch] * PATCHES) if settings.small_patches else (whole,)
+
+    def rates(self, step: int, length: Length) -> Rates:
+        settings, epoch = self.settings, step // length.steps_per_epoch
+        if epoch < settings.warmup_epochs:
+            lr = settings.lr + (settings.scaled_lr - settings.lr) * epoch / settings.warmup_epochs
+        elif settings.cos:
+            lr = half_cosine(settings.scaled_lr, 0.0, epoch / math.ceil(length.epochs))
+        else:
+            lr = settings.scaled_lr * 0.1 ** sum(epoch >= drop for drop in settings.schedule)
+        return Rates(lr, settings.momentum)
+
+    def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        """View 0 meets the queue; any further views are small patches and meet their own."""
+        terms = [
+            queue_cross_entropy(
+                queries[:, views].flatten(0, 1),
+                keys[rows, views].flatten(0, 1),
+                self.state[name],
+                self.settings.temp,
+                self.settings.distill_t,
+            )
+            for name, views in zip(self.queues, (slice(0, 1), slice(1, None)), strict=False)
+        ]
+        return torch.stack(terms).sum()
+
+    def remember(self, keys: Tensor) -> None:
+        """Replace the oldest entries. Of the small patches, only each image's first is kept."""
+        oldest, size = self.state["oldest"], self.settings.queue
+        slots = (oldest + torch.arange(len(keys), device=keys.device)) % size
+        for view, name in enumerate(self.queues):
+            self.state[name][slots] = keys[:, view]
+        oldest.add_(len(keys)).remainder_(size)

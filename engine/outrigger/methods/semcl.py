@@ -1,0 +1,73 @@
+"""SemCL (Quan, Hirano and Yamakawa, ICCV 2023): a region is contrasted with its surroundings."""
+
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from outrigger.data.views import View
+from outrigger.methods.mocov3 import MomentumContrast, MomentumTeacherSettings
+from outrigger.settings import setting
+from outrigger.training.schedules import Length, Rates, one_cycle
+
+
+class SemCLSettings(MomentumTeacherSettings):
+    defaults: ClassVar[dict[str, Any]] = {
+        "method": "semcl",
+        "arch": "swin_tiny",
+        "batch_size": 64,
+        "iters": 30_000,
+        "optimizer": "adamw",
+        "lr": 1.5e-4,
+        "weight_decay": 0.1,
+        "moco_t": 0.2,
+        "crop_min": 0.08,
+        "sync_bn": True,
+    }
+
+    loss_mode: Literal["paired", "mocov3"] = setting(
+        "the negatives: the other side of the pair, or the rest of the batch", "paired"
+    )
+    warmup_ratio: float = setting("share of the run in which the rate rises", 0.125, ge=0, lt=1)
+
+
+class SemCL(MomentumContrast[SemCLSettings]):
+    Settings = SemCLSettings
+    data_kind = "pairs"
+
+    @classmethod
+    def build(cls, settings: SemCLSettings) -> Self:
+        from outrigger.models.sources import default_pretrained
+
+        source = settings.pretrained or default_pretrained(settings.arch)
+        return super().build(settings.model_copy(update={"pretrained": source}))
+
+    @staticmethod
+    def views(settings: SemCLSettings) -> tuple[View, ...]:
+        return View(settings.cropsize, crop_area=None), *MomentumContrast.views(settings)
+
+    def rates(self, step: int, length: Length) -> Rates:
+        lr, momentum = one_cycle(
+            step, length.steps, self.settings.scaled_lr, self.settings.warmup_ratio
+        )
+        return Rates(lr, momentum, self.teacher_momentum(step, length))
+
+    def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        """The six views are the anchor's three, then the non-anchor's three."""
+        (qa, qn), (ka, kn) = queries.chunk(2, dim=1), keys.chunk(2, dim=1)
+        terms = []
+        for i in range(3):
+            j = (i + 1) % 3
+            for q, same, other in ((qa, ka, kn), (qn, kn, ka)):
+                if self.settings.loss_mode == "paired":
+                    terms.append(self.against_other_side(q[:, i], same[rows, j], other[rows]))
+                else:
+                    terms.append(self.contrast(q[:, i], same[:, j], rows))
+        return torch.stack(terms).sum()
+
+    def against_other_side(self, queries: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
+        """Each query must pick its positive, `(rows, dim)`, over its own `(rows, 3, dim)`."""
+        candidates = torch.cat([positives[:, None], negatives], dim=1)
+        logits = torch.einsum("rd,rcd->rc", queries, candidates) / self.settings.moco_t
+        return -F.log_softmax(logits, dim=1)[:, 0].mean()

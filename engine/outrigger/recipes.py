@@ -1,0 +1,96 @@
+"""Recipes: from a YAML file and flags to checked settings, and back to `config.yaml`."""
+
+import difflib
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from outrigger.methods.registry import DEFAULT_METHOD, METHODS
+from outrigger.settings import Settings, declared, overridden
+from outrigger_data.errors import UserError
+
+# These steer one invocation. In config.yaml they would keep it from repeating the run.
+NOT_SAVED = {"resume", "stop_after"}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
+    """Lay the flags over the recipe, and the recipe over the method's defaults."""
+    from_recipe = read_recipe(recipe) if recipe else {}
+    values = {"method": DEFAULT_METHOD, **overridden(from_recipe, flags)}
+    method = values["method"] = str(values["method"]).lower()
+    if method not in METHODS:
+        raise UserError(f"--method {method} is not one of {', '.join(METHODS)}")
+
+    def origin(name: str) -> str:
+        return f"{name} in {recipe}" if name in from_recipe and name not in flags else flag(name)
+
+    try:
+        return METHODS[method].Settings(**values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            reason = problem["msg"].removeprefix("Value error, ")
+            name = str(problem["loc"][0]) if problem["loc"] else None
+            if name is None:
+                problems.append(reason)
+            elif problem["type"] == "missing":
+                about = METHODS[method].Settings.model_fields[name].description
+                problems.append(f"{flag(name)} is required ({about})")
+            elif problem["type"] == "extra_forbidden":
+                owners = [m for m in METHODS if name in METHODS[m].Settings.model_fields]
+                problems.append(f"{origin(name)} belongs to {' and '.join(owners)}, not {method}")
+            else:
+                reason = reason.replace("Input should", "it should")
+                problems.append(f"{origin(name)} is {problem['input']!r}, but {reason}")
+        raise UserError("; ".join(problems)) from None
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """Return a recipe's values by field name. A key may be any long spelling of its flag."""
+    try:
+        stored = YAML(typ="safe", pure=True).load(path.expanduser().read_bytes())
+    except OSError as error:
+        raise UserError(f"--config {path} cannot be read: {error.strerror}") from None
+    except YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}," if mark else ""
+        reason = getattr(error, "problem", None) or " ".join(str(error).split())
+        raise UserError(f"{path}{where} is not valid YAML in UTF-8: {reason}") from None
+    if not isinstance(stored, dict):
+        raise UserError(f"{path} is not a recipe: it should hold lines such as `arch: resnet50`")
+
+    names = {
+        spelling.lstrip("-").replace("-", "_"): name
+        for method in METHODS.values()
+        for name in method.Settings.model_fields
+        for spelling in (name, *declared(method.Settings, name)["also"])
+    }
+    values: dict[str, Any] = {}
+    for key, value in stored.items():
+        name = names.get(str(key).replace("-", "_"))
+        if name is None:
+            raise UserError(f"{path} has the unknown key {key!r}{suggestion(str(key), names)}")
+        if name in values:
+            raise UserError(f"{path} sets {name} twice, once as {key!r}")
+        values[name] = value
+    return values
+
+
+def to_yaml(settings: Settings) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 4096  # a long path stays on its line
+    yaml.dump(settings.model_dump(mode="json", exclude=NOT_SAVED), text)
+    return text.getvalue()

@@ -1,0 +1,165 @@
+"""The settings that every method shares. Each field is a flag, a recipe key, a help and a check."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticUndefined
+
+
+def setting(
+    help: str,
+    default: Any = PydanticUndefined,
+    *,
+    also: tuple[str, ...] = (),
+    may_change: bool = False,
+    **limits: Any,
+) -> Any:
+    """Declare a setting.
+
+    `also` lists other spellings of its flag. `may_change` marks one that is no part of the
+    mathematics, so that a resumed run may give it another value.
+    """
+    extra: dict[str, Any] = {"also": list(also), "may_change": may_change}
+    return Field(default, description=help, json_schema_extra=extra, **limits)
+
+
+def declared(settings: type[BaseModel], name: str) -> dict[str, Any]:
+    """Return what `setting` recorded about a field."""
+    extra = settings.model_fields[name].json_schema_extra
+    return extra if isinstance(extra, dict) else {"also": [], "may_change": False}
+
+
+FullPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+def _full_if_local(source: str) -> str:
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else source
+
+
+Source = Annotated[str, AfterValidator(_full_if_local)]
+"""A name, a URL or a path. A path is made absolute, so that `config.yaml` works from anywhere."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+    defaults: ClassVar[dict[str, Any]] = {}
+    """A method's values for the fields below that have no default."""
+
+    method: str = setting("the pretraining method")
+    data: Annotated[list[FullPath], OneOrMore] = setting(
+        "one or more sharded data sets; the run trains on their union",
+        also=("--dataroot",),
+        may_change=True,  # the contents are compared instead of the paths
+        min_length=1,
+    )
+    output_dir: FullPath = setting("the run folder", also=("--output",), may_change=True)
+    seed: int = setting("seeds the weights, the order and the views", 0, ge=0, lt=2**63)
+    workers: int | None = setting(
+        "loader processes per rank (default: the rank's share of the cores on a GPU, 1 on a CPU)",
+        None,
+        also=("-j",),
+        may_change=True,
+        ge=0,
+    )
+    print_freq: int = setting(
+        "steps between lines of progress", 10, also=("-p",), may_change=True, gt=0
+    )
+    log_keys: bool = setting("list each step's samples in metrics.jsonl", False, may_change=True)
+
+    epochs: int | None = setting("length of the run in epochs", None, also=("-e",), gt=0)
+    iters: int | None = setting("length of the run in updates, instead of --epochs", None, gt=0)
+    stop_after: int | None = setting(
+        "save and pause after this step; the schedule is unchanged", None, may_change=True, gt=0
+    )
+    save_every: int | None = setting(
+        "steps between checkpoints (default: each epoch or half hour)", None, may_change=True, gt=0
+    )
+    keep: int = setting("how many of the latest checkpoints to keep", 3, may_change=True, gt=0)
+    resume: Source | None = setting(
+        "`auto` for the run folder's latest checkpoint, if it has one; or a checkpoint or run",
+        None,
+        may_change=True,
+    )
+
+    arch: str = setting(
+        "the encoder: a timm name, or torchvision:NAME", also=("-a", "-s", "--student-arch")
+    )
+    pretrained: Source | None = setting(
+        "starting weights: a file, a URL, a timm name, a run, an export, or `none`; "
+        "with no value, the encoder's own timm weights",
+        None,
+        may_change=True,  # read only at the start of a run
+    )
+    output_stride: int | None = setting("dilate a ResNet to this stride: 8, 16 or 32", None)
+    stop_grad_conv1: bool = setting("freeze the patch embedding or first convolution", False)
+    cropsize: int = setting("side of a view, in pixels", 224, gt=0)
+    crop_min: float | None = setting("smallest share of the image in a crop", None, gt=0, le=1)
+    blur: bool = setting("blur views as the method does; turn off for tiny images", True)
+    sync_bn: bool = setting("take BatchNorm's statistics over all ranks")
+    activation_checkpointing: bool = setting(
+        "recompute the encoder's activations to save memory", False, may_change=True
+    )
+
+    batch_size: int = setting(
+        "samples in a micro-batch, over all ranks",
+        also=("-b",),
+        may_change=True,  # the effective batch is compared instead
+        gt=0,
+    )
+    grad_accum: int = setting("micro-batches in an update", 1, may_change=True, gt=0)
+    optimizer: Annotated[Literal["lars", "adamw", "sgd"], LowerCase] = setting("the optimizer")
+    lr: float = setting(
+        "base learning rate, scaled by the effective batch / 256", also=("--learning-rate",), ge=0
+    )
+    weight_decay: float = setting("weight decay", also=("--wd",), ge=0)
+    clip_grad: float = setting("clip the gradient to this norm; 0 for no clipping", 0.0, ge=0)
+
+    ds_config: Source = setting(
+        "a DeepSpeed JSON file, or zero0, zero1, zero2, zero3, zero2_offload, zero3_offload",
+        "zero1",
+        also=("--deepspeed-config",),
+        may_change=True,
+    )
+    precision: Annotated[Literal["auto", "fp16", "bf16", "fp32"], LowerCase] = setting(
+        "auto is the DeepSpeed file's, else fp16 on a GPU, bf16 on a CPU that has it, else fp32",
+        "auto",
+        may_change=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return overridden(cls.defaults, values)
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if (self.epochs is None) == (self.iters is None):
+            raise ValueError("give the run's length as either --epochs or --iters, not both")
+        return self
+
+    @property
+    def effective_batch(self) -> int:
+        return self.batch_size * self.grad_accum
+
+    @property
+    def scaled_lr(self) -> float:
+        return self.lr * self.effective_batch / 256
+
+    def mathematics(self) -> dict[str, Any]:
+        """Return the values that a resumed run must share with its checkpoint."""
+        values = self.model_dump(mode="json")
+        fixed = {k: v for k, v in values.items() if not declared(type(self), k)["may_change"]}
+        return {**fixed, "effective_batch": self.effective_batch}
+
+
+def overridden(base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """Return `base` with `values` laid over it. Either kind of length replaces the other."""
+    if values.get("epochs") is not None or values.get("iters") is not None:
+        base = {**base, "epochs": None, "iters": None}
+    return {**base, **values}
