@@ -1,0 +1,183 @@
+"""From an architecture's name to the timm or torchvision call that builds it."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from outrigger.models.spec import EncoderSpec
+from outrigger_data.errors import UserError
+
+PAPER_VITS = ("vit_small", "vit_base")
+SWAV_WIDTHS = {"resnet50w2": 2, "resnet50w4": 4, "resnet50w5": 5}
+SEED_EFFICIENTNET = {"drop_rate": 0.2, "drop_path_rate": 0.2, "bn_eps": 1e-3, "bn_momentum": 0.01}
+
+# The names of the three methods' own programs.
+ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "vit_small": ("vit_small_patch16_224", {"num_heads": 12}),  # timm's has 6
+    "vit_base": ("vit_base_patch16_224", {}),
+    "swin_tiny": ("swin_tiny_patch4_window7_224", {"drop_path_rate": 0.1}),
+    "swin_small": ("swin_small_patch4_window7_224", {"drop_path_rate": 0.2}),
+    "swin_base": ("swin_base_patch4_window7_224", {"drop_path_rate": 0.2}),
+    "swin_large": ("swin_large_patch4_window7_224", {"drop_path_rate": 0.2}),
+    "mobilenetv3_large": ("mobilenetv3_large_100", {}),
+    **{
+        name: ("resnet50", {"channels": [64 * factor * 2**stage for stage in range(4)]})
+        for name, factor in SWAV_WIDTHS.items()
+    },
+}
+
+# How timm's families of one fixed size are told to take others too. The padding lets a model
+# with 14 px patches take 96 px.
+ANY_SIZE: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(
+        ("vision_transformer", "vision_transformer_hybrid", "deit", "eva"),
+        {"dynamic_img_size": True, "dynamic_img_pad": True},
+    ),
+    **dict.fromkeys(("swin_transformer", "swin_transformer_v2"), {"strict_img_size": False}),
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """`timm.create_model(name, **arguments)` or `torchvision.models.get_model(...)`."""
+
+    library: Literal["timm", "torchvision"]
+    name: str
+    arguments: dict[str, Any]
+
+
+def resolve(spec: EncoderSpec) -> Call:
+    """Return the call for `spec`. Where both libraries have a name, timm's is meant."""
+    import timm
+    from torchvision import models
+
+    if spec.output_stride not in (None, 8, 16, 32):
+        raise UserError(f"--output-stride is {spec.output_stride}; use 8, 16 or 32")
+    if spec.arch in ALIASES or (":" not in spec.arch and timm.is_model(spec.arch)):
+        return timm_call(spec)
+    classifiers = models.list_models(module=models)
+    if (name := spec.arch.removeprefix("torchvision:")) in classifiers:
+        return torchvision_call(name, spec)
+    known = [f"torchvision:{name}" for name in classifiers]
+    if not spec.arch.startswith("torchvision:"):
+        known = list({*ALIASES, *timm.list_models(), *classifiers})
+    close = difflib.get_close_matches(spec.arch, known, n=5)
+    hint = f"did you mean {', '.join(close)}?" if close else "see timm.list_models()"
+    raise UserError(f"neither timm nor torchvision has an architecture {spec.arch!r}; {hint}")
+
+
+def timm_call(spec: EncoderSpec) -> Call:
+    import timm
+
+    name, preset = ALIASES.get(spec.arch, (spec.arch, {}))
+    base = name.partition(".")[0]
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tags = ", ".join(timm.list_pretrained(f"{base}.*")) or "none"
+        raise UserError(f"timm has no {name!r}; its weights for {base} are: {tags}") from error
+    family = timm.models.model_entrypoint(base).__module__.rpartition(".")[2]
+    arguments = spec.model_args | preset
+    if config is not None and config.fixed_input_size:
+        arguments["img_size"] = spec.cropsize
+        if set(spec.extra_sizes) - {spec.cropsize}:
+            arguments |= ANY_SIZE.get(family, {})
+    if spec.output_stride in (8, 16):
+        arguments["output_stride"] = spec.output_stride
+    if family == "resnet":
+        arguments["zero_init_last"] = spec.style == "moco"
+    if spec.style == "seed" and re.fullmatch(r"efficientnet_b\d", base):
+        arguments |= SEED_EFFICIENTNET
+    if spec.style == "seed" and base == "mobilenetv3_large_100":
+        arguments["drop_rate"] = 0.2
+    return Call("timm", name, arguments)
+
+
+def torchvision_call(name: str, spec: EncoderSpec) -> Call:
+    arguments: dict[str, Any] = {}
+    if "resnet" in name or "resnext" in name:
+        arguments["zero_init_residual"] = spec.style == "moco"
+    if spec.output_stride in (8, 16):
+        if not arguments or name in ("resnet18", "resnet34"):
+            raise UserError(
+                f"torchvision cannot dilate {name} to --output-stride {spec.output_stride}; "
+                "use timm's version of it"
+            )
+        arguments["replace_stride_with_dilation"] = [False, spec.output_stride == 8, True]
+    if name in ("googlenet", "inception_v3"):
+        arguments |= {"aux_logits": False, "init_weights": True}
+    if name.startswith("vit_"):
+        arguments["image_size"] = spec.cropsize
+    if name == "maxvit_t":
+        arguments["input_size"] = (spec.cropsize, spec.cropsize)
+    return Call("torchvision", name, arguments)
+
+
+def create(call: Call, spec: EncoderSpec) -> nn.Module:
+    """Return the initialised model, without its classifier."""
+    import timm
+    import torchvision
+
+    if call.library == "torchvision":
+        module = torchvision.models.get_model(call.name, **call.arguments)
+        name = classifier_name(module)
+        module.set_submodule(name, nn.Identity())
+        if spec.style == "moco":  # this dropout regularises a classifier; timm leaves it out too
+            for layer in getattr(module, "classifier", module).children():
+                if isinstance(layer, nn.Dropout):
+                    layer.p = 0.0
+        return module
+    module = timm.create_model(call.name, num_classes=0, **call.arguments)
+    if spec.arch in PAPER_VITS:
+        initialise_paper_vit(module)
+    if spec.arch in SWAV_WIDTHS:
+        widen_stem(module, 64 * SWAV_WIDTHS[spec.arch])
+    return module
+
+
+def classifier_name(module: nn.Module) -> str:
+    """Return the name of a torchvision model's last layer; SqueezeNet's is a convolution."""
+    return [name for name, m in module.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1]
+
+
+def fixed_positions(side: int, width: int) -> Tensor:
+    """Return MoCo v3's position table, `(1, 1 + side * side, width)`; the class token's is 0."""
+    frequencies = 10000.0 ** (-torch.arange(width // 4) / (width // 4))
+    patches = torch.arange(side * side)
+    rows, columns = (
+        torch.outer(patches // side, frequencies),
+        torch.outer(patches % side, frequencies),
+    )
+    table = torch.cat([rows.sin(), rows.cos(), columns.sin(), columns.cos()], dim=1)
+    return torch.cat([torch.zeros(1, width), table])[None]
+
+
+@torch.no_grad()
+def initialise_paper_vit(vit: Any) -> None:
+    for name, layer in vit.named_modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            for matrix in layer.weight.flatten(1).chunk(3 if name.endswith("qkv") else 1):
+                nn.init.xavier_uniform_(matrix)
+            if layer.bias is not None:
+                layer.bias.zero_()
+    nn.init.normal_(vit.cls_token, std=1e-6)
+    vit.pos_embed.copy_(fixed_positions(vit.patch_embed.grid_size[0], vit.embed_dim))
+    vit.pos_embed.requires_grad_(False)
+
+
+def widen_stem(resnet: Any, width: int) -> None:
+    """Give a ResNet the stem of SwAV's wide models; timm's 7×7 stem is always 64 wide.
+
+    SwAV pads the image by 1 and then by 2 in the convolution, which is this padding of 3.
+    """
+    block = resnet.layer1[0]
+    resnet.conv1 = nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False)
+    resnet.bn1 = nn.BatchNorm2d(width)
+    block.conv1 = nn.Conv2d(width, width, 1, bias=False)
+    block.downsample[0] = nn.Conv2d(width, 4 * width, 1, bias=False)
+    for convolution in (resnet.conv1, block.conv1, block.downsample[0]):
+        nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")

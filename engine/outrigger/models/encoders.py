@@ -1,0 +1,160 @@
+"""Encoders: timm and torchvision models without their classifiers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from outrigger.models.architectures import create, resolve
+from outrigger.models.spec import EncoderSpec, Style
+from outrigger_data.errors import UserError
+
+# The libraries refuse a size or an argument with any of these.
+REFUSALS = (AssertionError, IndexError, RuntimeError, TypeError, ValueError, ZeroDivisionError)
+
+
+@dataclass
+class Encoder:
+    module: nn.Module  # normalised (batch, 3, H, W) -> pooled (batch, width)
+    spec: EncoderSpec
+    width: int
+    transformer: bool
+
+
+def build_encoder(
+    arch: str,
+    cropsize: int,
+    *,
+    output_stride: int | None = None,
+    style: Style = "moco",
+    extra_sizes: Sequence[int] = (),
+) -> Encoder:
+    """Return a new encoder that takes `cropsize` and each of `extra_sizes`, in training mode."""
+    spec = EncoderSpec(
+        arch, cropsize, output_stride=output_stride, style=style, extra_sizes=tuple(extra_sizes)
+    )
+    return encoder_from_spec(spec)
+
+
+def encoder_from_spec(spec: EncoderSpec) -> Encoder:
+    call = resolve(spec)
+    try:
+        module = create(call, spec)
+    except REFUSALS as error:
+        stride = f" and --output-stride {spec.output_stride}" if spec.output_stride else ""
+        raise UserError(
+            f"{spec.arch} cannot be built with --cropsize {spec.cropsize}{stride} "
+            f"({first_line(error)}); change the size or the stride, or choose another architecture"
+        ) from error
+    check_whole_patches(module, spec)
+    module.eval()
+    features = [trial_pass(module, spec, size) for size in (spec.cropsize, *spec.extra_sizes)]
+    module.train()
+    freeze_unused(module, features[0])
+    return Encoder(module, spec, features[0].shape[1], is_transformer(module))
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def check_whole_patches(module: nn.Module, spec: EncoderSpec) -> None:
+    """Refuse a crop size whose right and bottom edges the model would silently drop."""
+    embedding = getattr(module, "patch_embed", None)
+    size = getattr(embedding, "patch_size", 1)
+    patch = size if isinstance(size, int) else size[0]
+    if spec.cropsize % patch:
+        below = spec.cropsize // patch * patch
+        choices = f"{below} or {below + patch}" if below else f"{patch}"
+        raise UserError(
+            f"--cropsize {spec.cropsize} is not a whole number of {spec.arch}'s {patch} px "
+            f"patches; use {choices}"
+        )
+
+
+def trial_pass(module: nn.Module, spec: EncoderSpec, size: int) -> Tensor:
+    """Return the features of one blank image, `(1, width)`, with a graph but no activations."""
+    pixels = torch.zeros(1, size, size, 3).permute(0, 3, 1, 2)
+    discard = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: pixels)
+    try:
+        with torch.enable_grad(), discard:
+            features = module(pixels)
+    except REFUSALS as error:
+        usual = getattr(module, "pretrained_cfg", {}).get("input_size", [224])[-1]
+        advice = (
+            f"it was designed for --cropsize {usual}"
+            if size == spec.cropsize
+            else f"use {spec.cropsize} px only, or an architecture that takes several sizes"
+        )
+        raise UserError(
+            f"{spec.arch} cannot take {size} px images ({first_line(error)}); {advice}"
+        ) from error
+    if not isinstance(features, Tensor) or features.ndim != 2:
+        raise UserError(f"{spec.arch} gives no pooled features; choose another architecture")
+    return features
+
+
+def freeze_unused(module: nn.Module, features: Tensor) -> None:
+    """Freeze what `features` does not depend on: ZeRO would wait for its gradient.
+
+    The tensors stay, because the library needs their keys to load an export.
+    """
+    pending, seen = [features.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    used = {id(node.variable) for node in seen if hasattr(node, "variable")}
+    for parameter in module.parameters():
+        if id(parameter) not in used:
+            parameter.requires_grad_(False)
+
+
+def is_transformer(module: nn.Module) -> bool:
+    """Attention alone is not enough, since some CNNs gate with it: matrices must outweigh kernels."""
+    attends = any(re.search("Attention|Attn", type(m).__name__) for m in module.modules())
+    weights = Counter[int]()
+    for parameter in module.parameters():
+        weights[parameter.ndim] += parameter.numel()
+    return attends and weights[2] > weights[4]
+
+
+def freeze_stem(encoder: Encoder) -> None:
+    """Freeze the patch embedding, or a CNN's first convolution."""
+    from timm.layers import PatchEmbed
+
+    stems = PatchEmbed | nn.Conv2d | nn.Linear
+    next(m for m in encoder.module.modules() if isinstance(m, stems)).requires_grad_(False)
+
+
+def enable_activation_checkpointing(encoder: Encoder) -> None:
+    """Recompute each block in the backward pass. Keys and outputs stay as they are."""
+    from timm.layers import set_reentrant_ckpt
+
+    set_reentrant_ckpt(False)  # the reentrant form makes ZeRO reduce a gradient once a view
+    try:
+        encoder.module.set_grad_checkpointing(True)  # type: ignore[operator]
+    except (AttributeError, AssertionError, NotImplementedError):  # torchvision's, a few of timm's
+        counts = Counter(type(m) for m in encoder.module.modules())
+        blocks = list(repeated_blocks(encoder.module, counts))
+        if not blocks:
+            raise UserError(
+                f"{encoder.spec.arch} has no blocks to recompute; use --no-activation-checkpointing"
+            ) from None
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def repeated_blocks(module: nn.Module, counts: Counter[type[nn.Module]]) -> Iterator[nn.Module]:
+    """Yield the outermost composite modules whose class the model uses more than once."""
+    for child in module.children():
+        container = type(child) in (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+        if not container and counts[type(child)] > 1 and list(child.children()):
+            yield child
+        else:
+            yield from repeated_blocks(child, counts)

@@ -1,0 +1,41 @@
+"""The description of an encoder that checkpoints and exports store."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from outrigger_data.errors import UserError
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+Style = Literal["moco", "seed"]
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """Enough to rebuild an encoder, and to prepare its inputs."""
+
+    arch: str
+    cropsize: int
+    mean: tuple[float, float, float] = IMAGENET_MEAN
+    std: tuple[float, float, float] = IMAGENET_STD
+    output_stride: int | None = None
+    style: Style = "moco"
+    extra_sizes: tuple[int, ...] = ()
+    model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # from a hub's config
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON gives them back, so that a stored copy compares equal."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "EncoderSpec":
+        if unknown := sorted(stored.keys() - {entry.name for entry in fields(cls)}):
+            raise UserError(
+                f"the encoder is described with {', '.join(unknown)}, which this release does "
+                "not know; upgrade Outrigger"
+            )
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+        }
+        return cls(**values)
