@@ -1,5 +1,95 @@
-"""Encoded images to pixels."""
+"""The fast path from an ordinary JPEG to pixels. All else goes to `outrigger_data.images`."""
 
-from outrigger_data.images import decode
+import io
+import warnings
+from contextlib import suppress
 
-__all__ = ["decode"]
+import cv2
+import numpy as np
+import simplejpeg
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from outrigger_data.images import MAX_PIXELS, UnreadableImage, decode, upright_turn
+
+_START_OF_IMAGE = b"\xff\xd8"
+_START_OF_SCAN = b"\xff\xda"
+_METADATA = b"\xff\xe1"  # the segment of EXIF and of XMP; either can hold an orientation
+
+# What libjpeg says when it fills a part of the picture with grey. Pillow would return that.
+_LOST_PIXELS = ("premature end of data segment", "bad Huffman code", "instead of RST")
+
+# Each of Pillow's turns in OpenCV's terms: whether to transpose, then the code for `cv2.flip`.
+_TURNS = {
+    None: (False, None),
+    Image.Transpose.FLIP_LEFT_RIGHT: (False, 1),
+    Image.Transpose.ROTATE_180: (False, -1),
+    Image.Transpose.FLIP_TOP_BOTTOM: (False, 0),
+    Image.Transpose.TRANSPOSE: (True, None),
+    Image.Transpose.ROTATE_270: (True, 1),
+    Image.Transpose.TRANSVERSE: (True, -1),
+    Image.Transpose.ROTATE_90: (True, 0),
+}
+
+
+class Source:
+    """An encoded image whose upright `shape`, `(height, width)`, is known before it is decoded.
+
+    The crops are drawn from the shape, and they decide how much resolution is worth decoding.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._pixels: np.ndarray | None = None
+        if header := _ordinary_jpeg(data):
+            height, width, turn = header
+            self._stored_shape = height, width
+            self._transpose, self._flip = _TURNS[turn]
+            self.shape = (width, height) if self._transpose else (height, width)
+        else:
+            self._pixels = decode(data)
+            self.shape = self._pixels.shape[0], self._pixels.shape[1]
+
+    def decode(self, max_reduction: float = 1) -> tuple[np.ndarray, int]:
+        """Upright `(height, width, 3)` uint8 RGB pixels, and the factor that they are reduced by.
+
+        A JPEG is reduced by 2, 4 or 8 where `max_reduction` allows: that saves most of the
+        inverse transform, and most of the resizing afterwards.
+        """
+        if self._pixels is not None:
+            return self._pixels, 1
+        reduction = next((factor for factor in (8, 4, 2) if factor <= max_reduction), 1)
+        height, width = (-(-side // reduction) for side in self._stored_shape)
+        try:
+            pixels = simplejpeg.decode_jpeg(self._data, min_height=height, min_width=width)
+        except ValueError as error:
+            if any(sign in str(error) for sign in _LOST_PIXELS):
+                raise UnreadableImage(f"damaged image: {error}") from error
+            return decode(self._data), 1  # forgives stray bytes, and refuses a truncated file
+        if self._transpose:
+            pixels = cv2.transpose(pixels)
+        if self._flip is not None:
+            pixels = cv2.flip(pixels, self._flip)
+        return pixels, reduction
+
+
+def _ordinary_jpeg(data: bytes) -> tuple[int, int, Image.Transpose | None] | None:
+    """Stored height and width, and the upright turn; None where the general decoder must judge."""
+    if data.startswith(_START_OF_IMAGE):
+        # Both libraries raise many kinds of error on a strange header.
+        with suppress(Exception):
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS:
+                return height, width, _turn(data)
+    return None
+
+
+def _turn(data: bytes) -> Image.Transpose | None:
+    # Pillow's parser costs more than decoding a small image, so first look for a reason to call it.
+    at = len(_START_OF_IMAGE)
+    while b"\xff\xc0" <= (marker := data[at : at + 2]) < b"\xff\xff" and marker != _METADATA:
+        if marker == _START_OF_SCAN:
+            return None
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    with warnings.catch_warnings(action="ignore"):  # about broken metadata
+        return upright_turn(JpegImageFile(io.BytesIO(data)))

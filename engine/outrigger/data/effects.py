@@ -1,31 +1,145 @@
-"""Effects on uint8 images, with their parameters given."""
+"""Effects on uint8 images, with their parameters given. No effect changes its input.
+
+An image is RGB, `(height, width, 3)`. After `grey` it is `(height, width)`, which `jitter`,
+`blur` and `solarize` also take, at a third of the cost.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
+from cykooz_resizer import (
+    CropBox,
+    FilterType,
+    ImageData,
+    PixelType,
+    ResizeAlg,
+    ResizeOptions,
+    Resizer,
+)
+
+Adjustment = Literal["brightness", "contrast", "saturation", "hue"]
+
+_LUMA = _RED, _GREEN, _BLUE = 0.299, 0.587, 0.114
+
+# OpenCV has no such filter: its bilinear aliases, and its area filter is a box, and slower.
+_ANTIALIASED_BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
 
 
-def resize(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
+class Box(NamedTuple):
+    """A region in pixels. It has fractions where a JPEG was decoded at a reduced size."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+
+
+def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
+    """The box as a `(size, size, 3)` image, bilinear with antialiasing."""
+    top, left = int(box.top), int(box.left)
+    # Cut first, so that the filter sees nothing from outside the box.
+    region = image[top : math.ceil(box.top + box.height), left : math.ceil(box.left + box.width)]
+    height, width, _ = region.shape
+    source = ImageData(width, height, PixelType.U8x3, np.ascontiguousarray(region).tobytes())
+    target = ImageData(size, size, PixelType.U8x3)
+    within = CropBox(box.left - left, box.top - top, box.width, box.height)
+    Resizer().resize(source, target, ResizeOptions(_ANTIALIASED_BILINEAR, crop_box=within))
+    return np.frombuffer(target.get_buffer(), np.uint8).reshape(size, size, 3)
+
+
+def jitter(image: np.ndarray, steps: Iterable[tuple[Adjustment, float]]) -> np.ndarray:
+    """Apply each adjustment in turn, and clip after each. The amounts are torchvision's.
+
+    All but hue are linear, and one with a factor up to 1 cannot leave the range. So they are
+    gathered into `gain * saturate(image, colour) + offset`, and the pixels are visited only when
+    something may clip.
+    """
+    gain, colour, offset = 1.0, 1.0, 0.0
+    for name, amount in steps:
+        if name == "brightness":
+            gain, offset = gain * amount, offset * amount
+        elif name == "contrast":
+            mean = gain * _mean_grey(image) + offset
+            gain, offset = gain * amount, offset * amount + (1 - amount) * mean
+        elif image.ndim == 2:
+            continue  # grey has neither saturation nor hue
+        elif name == "saturation":
+            colour *= amount
+        # A turn of the hue commutes with gain and offset, but not with saturation.
+        if amount > 1 or (name == "hue" and colour != 1):
+            image = _linear(image, gain, colour, offset)
+            gain, colour, offset = 1.0, 1.0, 0.0
+        if name == "hue":
+            image = _turn_hue(image, amount)
+    return _linear(image, gain, colour, offset)
 
 
 def grey(image: np.ndarray) -> np.ndarray:
-    return cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
 
 
-def brightness(image: np.ndarray, amount: float) -> np.ndarray:
-    return cv2.convertScaleAbs(image, alpha=1 + amount)
+def blur(image: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian blur, with the image reflected at its edges."""
+    radius = round(3 * sigma)  # the weights beyond add up to less than one level
+    if radius == 0:
+        return image
+    kernel = cv2.getGaussianKernel(2 * radius + 1, sigma, cv2.CV_32F)
+    return cv2.sepFilter2D(image, -1, kernel, kernel)  # twice as fast as cv2.GaussianBlur
 
 
-def contrast(image: np.ndarray, amount: float) -> np.ndarray:
-    return cv2.addWeighted(image, 1 + amount, image, 0, -amount * cv2.mean(grey(image))[0])
+def solarize(image: np.ndarray) -> np.ndarray:
+    """Invert the values from 128 up."""
+    return np.minimum(image, ~image)
 
 
-def saturation(image: np.ndarray, amount: float) -> np.ndarray:
-    return cv2.addWeighted(image, 1 + amount, grey(image), -amount, 0)
+def _mean_grey(image: np.ndarray) -> float:
+    sums = cv2.sumElems(image)
+    total = sums[0] if image.ndim == 2 else _RED * sums[0] + _GREEN * sums[1] + _BLUE * sums[2]
+    return total / (image.shape[0] * image.shape[1])
 
 
-def hue(image: np.ndarray, amount: float) -> np.ndarray:
-    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    hsv[..., 0] += np.uint8(round(amount * 256) % 256)
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
+def _linear(image: np.ndarray, gain: float, colour: float, offset: float) -> np.ndarray:
+    if colour != 1:
+        own = gain * colour
+        r, g, b = ((gain - own) * weight for weight in _LUMA)
+        matrix = [[r + own, g, b, offset], [r, g + own, b, offset], [r, g, b + own, offset]]
+        return cv2.transform(image, np.array(matrix, np.float32))
+    if gain != 1 or offset != 0:
+        return cv2.addWeighted(image, gain, image, 0, offset)
+    return image
+
+
+def _turn_hue(image: np.ndarray, turns: float) -> np.ndarray:
+    """Turn the HSV hue without going through HSV, whose 8-bit form is slow and coarse.
+
+    A turn keeps each pixel's highest and lowest value. A third of a turn only renames the
+    channels. For the rest, up to a sixth either way, a channel moves by as much as the channel
+    behind it differs from the one ahead of it, beyond a slack of
+    `(1 - 6 |turns|) (highest - lowest)`, and stops at the highest or the lowest value.
+    """
+    thirds = round(3 * turns)
+    turns -= thirds / 3
+    height, width, _ = image.shape
+
+    # Five planes, so that the channels behind and ahead are slices of the same array.
+    ring = np.empty((5, height, width), np.uint8)
+    cv2.split(image, [ring[1 + (channel + thirds) % 3] for channel in range(3)])
+    ring[0], ring[4] = ring[3], ring[1]
+    ring = ring.reshape(5, -1)
+    planes = ring[1:4]
+    highest, lowest = planes.max(axis=0), planes.min(axis=0)
+    slack = cv2.convertScaleAbs((highest - lowest)[None], alpha=1 - 6 * abs(turns))
+
+    lowered = np.maximum(ring, slack)
+    lowered -= slack
+    behind, ahead = (slice(0, 3), slice(2, 5)) if turns > 0 else (slice(2, 5), slice(0, 3))
+    rise = cv2.subtract(lowered[behind], ring[ahead])  # OpenCV's arithmetic saturates
+    fall = cv2.subtract(lowered[ahead], ring[behind])
+    cv2.add(planes, rise, planes)
+    cv2.subtract(planes, fall, planes)
+    np.minimum(planes, highest, out=planes)
+    np.maximum(planes, lowest, out=planes)
+    return cv2.merge(list(planes.reshape(3, height, width)))
