@@ -11,10 +11,13 @@ from typing import TypedDict
 
 import numpy as np
 
+from outrigger_data.errors import UserError
 from outrigger_data.index import Index
 from outrigger_data.staging import check_output
-from outrigger_data.workers import CHUNK, Item, Result, ordered_map
+from outrigger_data.workers import Item, Result, ordered_map
 from outrigger_data.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_dataset
+
+_CHUNK = 16
 
 
 class Skip(Exception):
@@ -60,6 +63,7 @@ class Options(TypedDict, total=False):
     seed: int
     workers: int
     overwrite: bool
+    strict: bool
     observer: Observer
 
 
@@ -72,6 +76,7 @@ class Conversion:
     seed: int = 0
     workers: int = 0
     overwrite: bool = False
+    strict: bool = False
     observer: Observer = field(default_factory=Observer)
     notes: list[str] = field(default_factory=list, init=False)
     skipped: Counter[str] = field(default_factory=Counter, init=False)
@@ -80,6 +85,8 @@ class Conversion:
         check_output(self.out, self.overwrite)  # now, and not after a long scan of the source
 
     def skip(self, skip: Skip) -> None:
+        if self.strict:
+            raise UserError(f"{skip}; mend it, or leave out --strict to skip it")
         self.skipped[skip.cause] += 1
         self.observer.skipped(skip)
 
@@ -87,8 +94,8 @@ class Conversion:
         self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
     ) -> Iterator[Result]:
         """Yield the results in order, less those for which `function` raised `Skip`."""
-        workers = min(self.workers, total // (2 * CHUNK))  # starting one costs more than that
-        with closing(ordered_map(partial(_attempt, function), items, workers)) as results:
+        workers = min(self.workers, total // (2 * _CHUNK))  # starting one costs more than that
+        with closing(ordered_map(partial(_attempt, function), items, workers, _CHUNK)) as results:
             for result in self.observer.track(results, total, stage):
                 if isinstance(result, Skip):
                     self.skip(result)

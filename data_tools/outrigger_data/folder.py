@@ -31,12 +31,16 @@ def shard_folder(
     paths, ends = bytearray(), array("Q", [0])
     folders: set[str] = set()
     depths: Counter[int] = Counter()
-    for path in job.observer.track(find_images(source, job), None, "finding images"):
+    others: Counter[str] = Counter()
+    for path in job.observer.track(find_images(source, job, others), None, "finding images"):
         paths += os.fsencode(path)
         ends.append(len(paths))
         depths[path.count("/")] += 1
         if labels and "/" in path:
             folders.add(path.partition("/")[0])
+    if others:
+        kinds = ", ".join(f"{printable(kind)} ({n:,})" for kind, n in others.most_common(5))
+        job.notes.append(f"passed over files that are not named as images: {kinds}")
     if not depths:
         found = "".join(f"; {note}" for note in job.notes)
         raise UserError(f"found no image files under {source}{found}; check the path")
@@ -58,9 +62,11 @@ def shard_folder(
     return job.write(partial(_read, source, job.resize), item, len(ends) - 1, classes=names)
 
 
-def find_images(root: Path, job: Conversion) -> Iterator[str]:
-    """Yield the images' paths relative to `root`, in an order that depends on names alone."""
-    others: Counter[str] = Counter()
+def find_images(root: Path, job: Conversion, others: Counter[str] | None = None) -> Iterator[str]:
+    """Yield the images' paths relative to `root`, in an order that depends on names alone.
+
+    Files that are not named as images are counted in `others`, by extension.
+    """
     out = job.out.resolve()
 
     def walk(prefix: str, ancestors: tuple[Path, ...]) -> Iterator[str]:
@@ -77,7 +83,7 @@ def find_images(root: Path, job: Conversion) -> Iterator[str]:
                     yield path
                 elif entry.is_symlink() and not Path(entry).exists():
                     job.skip(Skip(path, "broken link", f"{Path(entry).readlink()} is missing"))
-                elif not entry.name.startswith("."):
+                elif others is not None and not entry.name.startswith("."):
                     others[Path(entry).suffix.lower() or "no extension"] += 1
             elif entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
                 continue
@@ -87,10 +93,7 @@ def find_images(root: Path, job: Conversion) -> Iterator[str]:
                 else:
                     yield from walk(path + "/", (*ancestors, real))
 
-    yield from walk("", (root.resolve(),))
-    if others:
-        kinds = ", ".join(f"{printable(kind)} ({n:,})" for kind, n in others.most_common(5))
-        job.notes.append(f"passed over files that are not named as images: {kinds}")
+    return walk("", (root.resolve(),))
 
 
 def _read(root: Path, resize: int | None, item: tuple[str, int | None]) -> Sample:

@@ -69,6 +69,8 @@ def encode(image: Image.Image, extension: str) -> bytes:
     buffer = io.BytesIO()
     if extension == "jpg":
         image.save(buffer, "JPEG", quality=JPEG_QUALITY)
+    elif extension == "webp":
+        image.save(buffer, "WEBP", lossless=True, method=0, quality=0)
     else:
         image.save(buffer, "PNG", compress_level=1)
     return buffer.getvalue()

@@ -16,11 +16,9 @@ from outrigger_data.errors import UserError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CHUNK = 16
-
 
 def ordered_map(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int, at_once: int = 1
 ) -> Generator[Result, None, None]:
     """Map in this process if `workers` is 0 or 1. `function` must be picklable otherwise."""
     if workers <= 1:
@@ -32,7 +30,7 @@ def ordered_map(
     pending: deque[Future[list[Result]]] = deque()
     remaining = iter(items)
     try:
-        while chunk := list(islice(remaining, CHUNK)):
+        while chunk := list(islice(remaining, at_once)):
             pending.append(pool.submit(_map_chunk, function, chunk))
             if len(pending) > 2 * workers:
                 yield from pending.popleft().result()

@@ -1,0 +1,22 @@
+"""Text files that list images, one entry a line."""
+
+from pathlib import Path, PureWindowsPath
+
+from outrigger_data.errors import UserError
+
+
+def read_lines(file: Path) -> list[tuple[int, str]]:
+    """Return the lines that are not blank, stripped, each with its number."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{file} is not UTF-8 text ({error}); save it as UTF-8") from None
+    if "\0" in text:
+        raise UserError(f"{file} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    lines = enumerate((line.strip() for line in text.split("\n")), start=1)
+    return [(number, line) for number, line in lines if line]
+
+
+def listed_path(field: str) -> str:
+    """Spell a path one way, whether it was typed with backslashes, `./` or spaces around it."""
+    return PureWindowsPath(field.strip()).as_posix()

@@ -1,0 +1,204 @@
+"""Photos with segmentation masks to SemCL's pairs: a region on black, and all but that region.
+
+A first pass measures every mask. The second cuts the pairs in shuffled order, so the pairs of one
+photo are spread over the whole set with nothing kept on disk in between.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Literal, Unpack
+
+import numpy as np
+from PIL import Image
+
+from outrigger_data import images
+from outrigger_data.conversion import Conversion, Options, Skip, Summary, printable
+from outrigger_data.errors import UserError
+from outrigger_data.label_maps import COLOUR, count_values, format_value, label_map, parse_value
+from outrigger_data.layouts import LAYOUTS, VOC_AUG, Layout, Scene
+from outrigger_data.originals import encode, read_file, shrunk_size, skip_if_unreadable
+from outrigger_data.writer import Sample
+
+Orientation = Literal["upright", "stored"]
+"""What a mask was drawn on: the photo as a viewer shows it, or before its EXIF turn."""
+
+MIN_AREA = 0.01
+BACKGROUND_AND_VOID = (0, 255, 65535, parse_value("#e0e0c0"))  # the last is void in VOC's colours
+_WEBP_MAX_SIDE = 16383
+
+
+@dataclass(frozen=True, slots=True)
+class _Mask:
+    photo: str
+    path: str
+    pixels: dict[int, int]
+    """How many pixels have each value."""
+    fits: tuple[Orientation, ...]
+    """The orientations in which it has the photo's size; none if the photo needs no turn."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Region:
+    photo: str
+    mask: str
+    values: tuple[int, ...]
+    turn_mask: bool
+
+
+def shard_masks(
+    source: Path,
+    out: Path,
+    *,
+    layout: str,
+    aug: bool = False,
+    ignore: Collection[int] | None = None,
+    min_area: float = MIN_AREA,
+    orientation: Orientation | None = None,
+    **options: Unpack[Options],
+) -> Summary:
+    """Make a pair of each region that covers more than `min_area` of its photo, but not all."""
+    if aug and layout != "voc":
+        raise UserError(f"--aug selects VOC's extra masks; leave it out with --layout {layout}")
+    chosen = VOC_AUG if aug else LAYOUTS[layout]
+    root = chosen.root(source)
+    job = Conversion(out, **options)
+    scenes = list(chosen.scenes(root, job))
+    masks = []
+    measure = partial(_measure, root, colours=chosen.regions is None)
+    for results in job.map(measure, scenes, len(scenes), "measuring masks"):
+        for result in results:
+            if isinstance(result, Skip):
+                job.skip(result)
+            else:
+                masks.append(result)
+    if not masks:
+        raise UserError(f"found no photo with a usable mask in {root}; check the path and --layout")
+
+    ignored = _ignored_values(masks, chosen, ignore, job)
+    turn = (orientation or _usual_orientation(masks, job)) == "stored"
+    regions = [
+        _Region(
+            mask.photo, mask.path, values, turn if len(mask.fits) > 1 else "stored" in mask.fits
+        )
+        for mask in masks
+        for values in _large_regions(mask, chosen, ignored, min_area, job)
+    ]
+    if not regions:
+        values = ", ".join(map(format_value, sorted({v for m in masks for v in m.pixels})[:12]))
+        raise UserError(
+            f"no region in {root} covers more than {min_area * 100:g}% of its photo and less than "
+            f"all (mask values: {values}); check --layout, --ignore and --min-area"
+        )
+    if barren := len({mask.photo for mask in masks} - {region.photo for region in regions}):
+        job.notes.append(f"photos with no region that makes a pair: {barren:,}")
+    cut = partial(_cut, root, job.resize)
+    return job.write(cut, regions.__getitem__, len(regions), kind="pairs")
+
+
+def _measure(root: Path, scene: Scene, colours: bool) -> list[_Mask | Skip]:
+    with skip_if_unreadable(scene.photo):
+        photo = images.load(read_file(root / scene.photo))
+    turn = images.upright_turn(photo)
+    sizes: dict[Orientation, tuple[int, int]]
+    sizes = {"upright": images.turn(photo, turn).size, "stored": photo.size}
+
+    def measure(path: str) -> _Mask:
+        with skip_if_unreadable(path, "mask"):
+            mask = images.load(read_file(root / path))
+            pixels = count_values(label_map(mask))
+        if images.extension(mask) == "jpg":
+            raise Skip(path, "lossy mask", "JPEG changes the values; export the masks as PNG")
+        if not colours and max(pixels) >= COLOUR:
+            raise Skip(path, "colour mask", "this layout has numbers; use --layout label-maps")
+        own_turn = images.upright_turn(mask)
+        size = images.turn(mask, own_turn).size
+        candidates: tuple[Orientation, ...] = ("upright", "stored")
+        settled = turn is None or own_turn is not None
+        fits = tuple(name for name in candidates[: 1 if settled else 2] if sizes[name] == size)
+        if not fits:
+            detail = "it is {}×{}, and {} is {}×{}".format(*size, scene.photo, *sizes["upright"])
+            raise Skip(path, "size mismatch", detail)
+        return _Mask(scene.photo, path, pixels, () if settled else fits)
+
+    results: list[_Mask | Skip] = []
+    for path in scene.masks:
+        try:
+            results.append(measure(path))
+        except Skip as skip:
+            results.append(Skip(*skip.args))
+    return results
+
+
+def _ignored_values(
+    masks: list[_Mask], layout: Layout, ignore: Collection[int] | None, job: Conversion
+) -> set[int]:
+    present = {value for mask in masks for value in mask.pixels}
+    if ignore is not None:
+        if absent := ", ".join(format_value(value) for value in ignore if value not in present):
+            job.notes.append(f"values of --ignore that occur in no mask: {absent}")
+        return set(ignore)
+    if layout.regions is not None:
+        return set()
+    if present <= {0, 255, 65535}:
+        job.notes.append("the masks are black and white, so white is the region")
+        return {0}
+    ignored = present.intersection(BACKGROUND_AND_VOID)
+    if ignored:
+        values = ", ".join(map(format_value, sorted(ignored)))
+        job.notes.append(f"took these values as background or void: {values}; see --ignore")
+    return ignored
+
+
+def _usual_orientation(masks: list[_Mask], job: Conversion) -> Orientation:
+    """Choose for the masks that fit either way, by those of the set whose size leaves no doubt."""
+    doubtful = [mask for mask in masks if len(mask.fits) > 1]
+    evidence = {mask.fits[0] for mask in masks if len(mask.fits) == 1}
+    usual: Orientation = "stored" if evidence == {"stored"} else "upright"
+    if doubtful and len(evidence) != 1:
+        job.notes.append(
+            f"masks that fit their photo both before and after its EXIF turn: {len(doubtful):,}, "
+            f"first {printable(doubtful[0].path)}. Took them as drawn on the upright photo; "
+            "if the preview shows otherwise, pass --mask-orientation stored"
+        )
+    return usual
+
+
+def _large_regions(
+    mask: _Mask, layout: Layout, ignored: set[int], min_area: float, job: Conversion
+) -> Iterator[tuple[int, ...]]:
+    total = sum(mask.pixels.values())
+    for group in layout.regions or [(value,) for value in mask.pixels]:
+        values = tuple(value for value in group if value in mask.pixels and value not in ignored)
+        area = sum(mask.pixels[value] for value in values)
+        if area == total:
+            detail = f"value {format_value(values[0])} leaves nothing for the non-anchor"
+            job.skip(Skip(mask.path, "region covers the whole image", detail))
+        elif area / total > min_area:
+            yield values
+
+
+def _cut(root: Path, resize: int | None, region: _Region) -> Sample:
+    with skip_if_unreadable(region.photo):
+        photo = images.load(read_file(root / region.photo))
+    with skip_if_unreadable(region.mask, "mask"):
+        mask = images.load(read_file(root / region.mask))
+    turn = images.upright_turn(photo)
+    photo = images.to_rgb(images.turn(photo, turn))
+    values = label_map(mask)
+    inside = Image.fromarray(np.logical_or.reduce([values == value for value in region.values]))
+    inside = images.turn(inside, turn if region.turn_mask else images.upright_turn(mask))
+
+    # Shrinking comes before the cut, which would otherwise blur into the black.
+    size = shrunk_size(photo.size, resize)
+    photo = photo.resize(size, Image.Resampling.LANCZOS)
+    inside = inside.resize(size, Image.Resampling.NEAREST)
+    black = Image.new("RGB", size)
+    sides = Image.composite(photo, black, inside), Image.composite(black, photo, inside)
+
+    # Lossless, because JPEG rings: it would leak each side into the other's black.
+    extension = "webp" if max(size) <= _WEBP_MAX_SIDE else "png"
+    name = f"{region.photo} ({PurePosixPath(region.mask).name} = {format_value(region.values[0])})"
+    encoded = tuple(encode(side, extension) for side in sides)
+    return Sample(encoded, (extension, extension), None, printable(name))

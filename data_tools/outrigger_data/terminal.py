@@ -1,0 +1,69 @@
+"""Progress bars, skipped inputs and tables, as the data commands show them."""
+
+from collections.abc import Iterable, Iterator
+
+from rich import filesize, progress
+from rich.console import Console
+from rich.table import Table
+
+from outrigger_data.conversion import Observer, Skip, printable
+from outrigger_data.index import Index
+from outrigger_data.workers import Item
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Return a console that prints a file named `[red]` or `:cat:` by its name, on one line."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+class TerminalObserver(Observer):
+    """Shows progress and names each skipped input, on standard error, within a `with` block."""
+
+    def __init__(self) -> None:
+        self._console = plain_console(stderr=True)
+        self._progress = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+
+    def __enter__(self) -> "TerminalObserver":
+        if self._console.is_terminal:
+            self._progress.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._console.is_terminal:
+            self._progress.stop()
+
+    def track(self, items: Iterable[Item], total: int | None, stage: str) -> Iterator[Item]:
+        task = self._progress.add_task(stage, total=total)
+        for item in items:
+            yield item
+            self._progress.advance(task)
+        self._progress.remove_task(task)
+
+    def skipped(self, skip: Skip) -> None:
+        self._console.print(f"skipped {skip}")
+
+
+def print_dataset(index: Index, more: Iterable[tuple[str, str]] = ()) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("pairs" if index.kind == "pairs" else "images", f"{index.samples:,}")
+    table.add_row("shards", f"{len(index.shards):,}")
+    table.add_row("size", filesize.decimal(sum(shard.bytes for shard in index.shards)))
+    if index.classes:
+        names = ", ".join(index.classes[:10]) + (", ..." if len(index.classes) > 10 else "")
+        table.add_row("classes", f"{len(index.classes):,}: {names}")
+    for row in more:
+        table.add_row(*row)
+    console = plain_console()
+    console.print(printable(index.folder))
+    console.print(table)
