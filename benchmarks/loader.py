@@ -25,20 +25,21 @@ from torchvision import transforms
 from outrigger.data.decoding import Source
 from outrigger.data.views import View, prepare_worker, render
 from outrigger.methods.registry import default_views
+from outrigger.methods.seed import Seed
 
 Contender = Callable[[Sequence[bytes], int], object]  # takes a sample and a seed
 
-SMALL_PATCH = View(96, (0.05, 0.14), (0.4, 0.4, 0.4, 0.1), jitter_p=0.8, grey_p=0.2, blur_p=0.5)
 TURN = 5  # samples that a contender handles in a row
 
 
 def cases() -> dict[str, tuple[int, Sequence[View]]]:
     """By name: the images in a sample, and the views of each."""
+    patches = Seed.Settings.model_construct(**Seed.Settings.defaults | {"small_patches": True})
     return {
         "MoCo v3": (1, default_views("mocov3")),
         "SemCL": (2, default_views("semcl")),
         "SEED": (1, default_views("seed")),
-        "SEED, small patches": (1, [*default_views("seed"), *[SMALL_PATCH] * 6]),
+        "SEED, small patches": (1, Seed.views(patches)),
     }
 
 
@@ -102,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--photos", type=Path, required=True, metavar="DIR")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--samples", type=int, default=25, help="in each round")
+    parser.add_argument("--samples", type=int, default=20, help="in each round")
     args = parser.parse_args()
     paths = [path for path in args.photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")]
     if not paths:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import cv2
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
@@ -41,8 +41,8 @@ class Source:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._pixels: np.ndarray | None = None
-        if header := _ordinary_jpeg(data):
-            height, width, turn = header
+        if header := _jpeg_header(data):
+            height, width, self._colours, turn = header
             self._stored_shape = height, width
             self._transpose, self._flip = _TURNS[turn]
             self.shape = (width, height) if self._transpose else (height, width)
@@ -53,12 +53,12 @@ class Source:
     def decode(self, max_reduction: float = 1) -> tuple[np.ndarray, int]:
         """Upright `(height, width, 3)` uint8 RGB pixels, and the factor that they are reduced by.
 
-        A JPEG is reduced by 2, 4 or 8 where `max_reduction` allows: that saves most of the
-        inverse transform, and most of the resizing afterwards.
+        A JPEG is reduced by 2 or 4 where `max_reduction` allows: that saves most of the inverse
+        transform, and most of the resizing afterwards. By 8 it would be a little too bright.
         """
         if self._pixels is not None:
             return self._pixels, 1
-        reduction = next((factor for factor in (8, 4, 2) if factor <= max_reduction), 1)
+        reduction = next((factor for factor in (4, 2) if factor <= max_reduction), 1)
         height, width = (-(-side // reduction) for side in self._stored_shape)
         try:
             pixels = simplejpeg.decode_jpeg(self._data, min_height=height, min_width=width)
@@ -66,6 +66,8 @@ class Source:
             if any(sign in str(error) for sign in _LOST_PIXELS):
                 raise UnreadableImage(f"damaged image: {error}") from error
             return decode(self._data), 1  # forgives stray bytes, and refuses a truncated file
+        if self._colours in ("CMYK", "YCCK"):
+            return decode(self._data), 1  # knows Adobe's inverted inks; the above found no damage
         if self._transpose:
             pixels = cv2.transpose(pixels)
         if self._flip is not None:
@@ -73,14 +75,14 @@ class Source:
         return pixels, reduction
 
 
-def _ordinary_jpeg(data: bytes) -> tuple[int, int, Image.Transpose | None] | None:
-    """Stored height and width, and the upright turn; None where the general decoder must judge."""
+def _jpeg_header(data: bytes) -> tuple[int, int, str, Image.Transpose | None] | None:
+    """Stored height, width, colour space and upright turn; None leaves it to `decode`."""
     if data.startswith(_START_OF_IMAGE):
         # Both libraries raise many kinds of error on a strange header.
         with suppress(Exception):
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            if colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS:
-                return height, width, _turn(data)
+            if height * width <= MAX_PIXELS:
+                return height, width, colours, _turn(data)
     return None
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import cv2
 import numpy as np
-from cykooz_resizer import (
+from cykooz_resizer import (  # type: ignore[import-untyped]
     CropBox,
     FilterType,
     ImageData,
@@ -26,6 +26,7 @@ _LUMA = _RED, _GREEN, _BLUE = 0.299, 0.587, 0.114
 
 # OpenCV has no such filter: its bilinear aliases, and its area filter is a box, and slower.
 _ANTIALIASED_BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
+_WHOLE_REGION = ResizeOptions(_ANTIALIASED_BILINEAR)
 
 
 class Box(NamedTuple):
@@ -45,8 +46,11 @@ def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
     height, width, _ = region.shape
     source = ImageData(width, height, PixelType.U8x3, np.ascontiguousarray(region).tobytes())
     target = ImageData(size, size, PixelType.U8x3)
-    within = CropBox(box.left - left, box.top - top, box.width, box.height)
-    Resizer().resize(source, target, ResizeOptions(_ANTIALIASED_BILINEAR, crop_box=within))
+    options = _WHOLE_REGION
+    if (height, width) != (box.height, box.width):
+        within = CropBox(box.left - left, box.top - top, box.width, box.height)
+        options = ResizeOptions(_ANTIALIASED_BILINEAR, crop_box=within)
+    Resizer().resize(source, target, options)
     return np.frombuffer(target.get_buffer(), np.uint8).reshape(size, size, 3)
 
 
@@ -103,9 +107,13 @@ def _mean_grey(image: np.ndarray) -> float:
 
 def _linear(image: np.ndarray, gain: float, colour: float, offset: float) -> np.ndarray:
     if colour != 1:
-        own = gain * colour
-        r, g, b = ((gain - own) * weight for weight in _LUMA)
-        matrix = [[r + own, g, b, offset], [r, g + own, b, offset], [r, g, b + own, offset]]
+        matrix = []
+        for channel in range(3):
+            row = [gain * (1 - colour) * weight for weight in _LUMA]
+            row[channel] += gain * colour
+            # OpenCV rounds the weights to 10 bits. Do it here, and make up for it at mid-grey.
+            row = [round(1024 * weight) / 1024 for weight in row]
+            matrix.append([*row, offset + 127.5 * (gain - sum(row))])
         return cv2.transform(image, np.array(matrix, np.float32))
     if gain != 1 or offset != 0:
         return cv2.addWeighted(image, gain, image, 0, offset)
@@ -122,24 +130,19 @@ def _turn_hue(image: np.ndarray, turns: float) -> np.ndarray:
     """
     thirds = round(3 * turns)
     turns -= thirds / 3
-    height, width, _ = image.shape
+    planes = cv2.split(image)
+    highest = np.maximum(np.maximum(planes[0], planes[1]), planes[2])
+    lowest = np.minimum(np.minimum(planes[0], planes[1]), planes[2])
+    slack = cv2.convertScaleAbs(highest - lowest, alpha=1 - 6 * abs(turns))
+    lowered = [cv2.subtract(plane, slack) for plane in planes]  # OpenCV's arithmetic saturates
 
-    # Five planes, so that the channels behind and ahead are slices of the same array.
-    ring = np.empty((5, height, width), np.uint8)
-    cv2.split(image, [ring[1 + (channel + thirds) % 3] for channel in range(3)])
-    ring[0], ring[4] = ring[3], ring[1]
-    ring = ring.reshape(5, -1)
-    planes = ring[1:4]
-    highest, lowest = planes.max(axis=0), planes.min(axis=0)
-    slack = cv2.convertScaleAbs((highest - lowest)[None], alpha=1 - 6 * abs(turns))
-
-    lowered = np.maximum(ring, slack)
-    lowered -= slack
-    behind, ahead = (slice(0, 3), slice(2, 5)) if turns > 0 else (slice(2, 5), slice(0, 3))
-    rise = cv2.subtract(lowered[behind], ring[ahead])  # OpenCV's arithmetic saturates
-    fall = cv2.subtract(lowered[ahead], ring[behind])
-    cv2.add(planes, rise, planes)
-    cv2.subtract(planes, fall, planes)
-    np.minimum(planes, highest, out=planes)
-    np.maximum(planes, lowest, out=planes)
-    return cv2.merge(list(planes.reshape(3, height, width)))
+    direction = 1 if turns > 0 else -1
+    turned = []
+    for channel in range(-thirds, 3 - thirds):
+        behind, ahead = (channel - direction) % 3, (channel + direction) % 3
+        plane = cv2.subtract(lowered[behind], planes[ahead])
+        cv2.add(plane, planes[channel % 3], plane)
+        cv2.subtract(plane, cv2.subtract(lowered[ahead], planes[behind]), plane)
+        np.minimum(plane, highest, out=plane)
+        turned.append(np.maximum(plane, lowest, out=plane))
+    return cv2.merge(turned)

@@ -20,7 +20,7 @@ _ADJUSTMENTS: tuple[Adjustment, ...] = get_args(Adjustment)
 
 # A JPEG's own reduction is a box filter. It is used only while every crop keeps this many pixels
 # for each pixel of its view, so that the antialiasing filter still decides the result.
-_OVERSAMPLING = 2
+_OVERSAMPLING = 3
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,11 @@ class Draw(NamedTuple):
 
 
 def prepare_worker() -> None:
-    """Keep OpenCV on one thread: the workers are the parallelism."""
-    cv2.setNumThreads(0)
+    """Set this process up for rendering. It changes the speed only, never the pixels."""
+    cv2.setNumThreads(0)  # the workers are the parallelism
+    # glibc hands freed images back to the kernel, and the next ones fault every page in again.
+    # It keeps twice the largest block that it has seen freed (below 32 MiB), so show it one.
+    np.empty(30 << 20, np.uint8)
 
 
 def render(
