@@ -1,8 +1,7 @@
 """What every source shares: shuffle, read in parallel, count what is left out, and write."""
 
-import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,8 +15,6 @@ from outrigger_data.index import Index
 from outrigger_data.staging import check_output
 from outrigger_data.workers import Item, Result, ordered_map
 from outrigger_data.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_dataset
-
-_CHUNK = 16
 
 
 class Skip(Exception):
@@ -33,7 +30,7 @@ class Skip(Exception):
 
 def printable(name: str | Path) -> str:
     """Spell the bytes of a file name that are not UTF-8 as `\\xe9`, for JSON and terminals."""
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
+    return str(name).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 class Observer:
@@ -92,10 +89,10 @@ class Conversion:
 
     def map(
         self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
-    ) -> Iterator[Result]:
+    ) -> Generator[Result, None, None]:
         """Yield the results in order, less those for which `function` raised `Skip`."""
-        workers = min(self.workers, total // (2 * _CHUNK))  # starting one costs more than that
-        with closing(ordered_map(partial(_attempt, function), items, workers, _CHUNK)) as results:
+        workers = min(self.workers, total // 16)  # a worker takes a moment to start
+        with closing(ordered_map(partial(_attempt, function), items, workers)) as results:
             for result in self.observer.track(results, total, stage):
                 if isinstance(result, Skip):
                     self.skip(result)
@@ -115,15 +112,16 @@ class Conversion:
         # RandomState, because NumPy promises that its stream will never change.
         order = np.random.RandomState(self.seed).permutation(total)
         samples = self.map(read, (item(int(i)) for i in order), total, "writing shards")
-        index = write_dataset(
-            samples,
-            self.out,
-            kind=kind,
-            classes=classes,
-            max_samples=self.max_samples,
-            max_bytes=self.max_bytes,
-            overwrite=self.overwrite,
-        )
+        with closing(samples):
+            index = write_dataset(
+                samples,
+                self.out,
+                kind=kind,
+                classes=classes,
+                max_samples=self.max_samples,
+                max_bytes=self.max_bytes,
+                overwrite=self.overwrite,
+            )
         return Summary(index, self.skipped, self.notes)
 
 

@@ -5,6 +5,7 @@ import struct
 import warnings
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 MAX_PIXELS = 120_000_000
@@ -24,6 +25,9 @@ EXTENSIONS = {
 }
 Image.init()
 _FORMATS = [name for name in EXTENSIONS if name in Image.OPEN]
+
+LOST_PIXELS = ("premature end of data segment", "bad Huffman code", "instead of RST")
+"""What libjpeg says when it fills a part of the picture with grey."""
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -64,7 +68,18 @@ def load(data: bytes) -> Image.Image:
         raise
     except Exception as error:  # Pillow's readers raise a dozen types on damaged input
         raise UnreadableImage(f"damaged image: {error}") from error
+    if extension(image) == "jpg":
+        _check_jpeg(data)
     return image
+
+
+def _check_jpeg(data: bytes) -> None:
+    """Refuse a JPEG with a hole in the middle, which Pillow returns partly grey, with no word."""
+    try:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)  # the cheapest full pass
+    except ValueError as error:
+        if any(sign in str(error) for sign in LOST_PIXELS):
+            raise UnreadableImage(f"damaged image: {error}") from error
 
 
 def extension(image: Image.Image) -> str:

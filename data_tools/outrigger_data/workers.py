@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -16,9 +17,13 @@ from outrigger_data.errors import UserError
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# A task of this length pays for its messages, and holds many thumbnails but only one large photo.
+_TASK_SECONDS = 0.05
+_MOST_ITEMS = 64
+
 
 def ordered_map(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int, at_once: int = 1
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
     """Map in this process if `workers` is 0 or 1. `function` must be picklable otherwise."""
     if workers <= 1:
@@ -27,15 +32,18 @@ def ordered_map(
     # Spawned, not forked: the caller has threads by now, the progress bar's and torch's.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
     # Executor.map would take every item at once, and pile up results behind a slow disk.
-    pending: deque[Future[list[Result]]] = deque()
-    remaining = iter(items)
+    pending: deque[Future[tuple[list[Result], float]]] = deque()
+    remaining, at_once = iter(items), 1
     try:
         while chunk := list(islice(remaining, at_once)):
             pending.append(pool.submit(_map_chunk, function, chunk))
             if len(pending) > 2 * workers:
-                yield from pending.popleft().result()
+                results, seconds = pending.popleft().result()
+                fitting = int(len(results) * _TASK_SECONDS / max(seconds, 1e-6))
+                at_once = max(1, min(fitting, 2 * at_once, _MOST_ITEMS))
+                yield from results
         while pending:
-            yield from pending.popleft().result()
+            yield from pending.popleft().result()[0]
     except BrokenProcessPool:
         raise UserError(
             f"one of the {workers} workers was killed, most often for lack of memory; "
@@ -45,8 +53,9 @@ def ordered_map(
         pool.shutdown(cancel_futures=True)
 
 
-def _map_chunk(function: Callable[[Item], Result], chunk: list[Item]) -> list[Result]:
-    return [function(item) for item in chunk]
+def _map_chunk(function: Callable[[Item], Result], chunk: list[Item]) -> tuple[list[Result], float]:
+    start = time.perf_counter()
+    return [function(item) for item in chunk], time.perf_counter() - start
 
 
 def _follow_parent() -> None:
