@@ -34,7 +34,8 @@ TURN = 5  # samples that a contender handles in a row
 
 def cases() -> dict[str, tuple[int, Sequence[View]]]:
     """By name: the images in a sample, and the views of each."""
-    patches = Seed.Settings.model_construct(**Seed.Settings.defaults | {"small_patches": True})
+    patches = Seed.Settings.model_construct(**Seed.Settings.defaults)
+    patches = patches.model_copy(update={"small_patches": True})
     return {
         "MoCo v3": (1, default_views("mocov3")),
         "SemCL": (2, default_views("semcl")),

@@ -22,7 +22,7 @@ from cykooz_resizer import (  # type: ignore[import-untyped]
 
 Adjustment = Literal["brightness", "contrast", "saturation", "hue"]
 
-_LUMA = _RED, _GREEN, _BLUE = 0.299, 0.587, 0.114
+_LUMA = 0.299, 0.587, 0.114
 
 # OpenCV has no such filter: its bilinear aliases, and its area filter is a box, and slower.
 _ANTIALIASED_BILINEAR = ResizeAlg.convolution(FilterType.bilinear)
@@ -101,7 +101,8 @@ def solarize(image: np.ndarray) -> np.ndarray:
 
 def _mean_grey(image: np.ndarray) -> float:
     sums = cv2.sumElems(image)
-    total = sums[0] if image.ndim == 2 else _RED * sums[0] + _GREEN * sums[1] + _BLUE * sums[2]
+    weights = _LUMA if image.ndim == 3 else (1,)
+    total = sum(weight * sums[channel] for channel, weight in enumerate(weights))
     return total / (image.shape[0] * image.shape[1])
 
 
@@ -115,8 +116,10 @@ def _linear(image: np.ndarray, gain: float, colour: float, offset: float) -> np.
             row = [round(1024 * weight) / 1024 for weight in row]
             matrix.append([*row, offset + 127.5 * (gain - sum(row))])
         return cv2.transform(image, np.array(matrix, np.float32))
-    if gain != 1 or offset != 0:
+    if offset < 0:
         return cv2.addWeighted(image, gain, image, 0, offset)
+    if gain != 1 or offset != 0:
+        return cv2.convertScaleAbs(image, alpha=gain, beta=offset)  # faster; mirrors negatives
     return image
 
 
