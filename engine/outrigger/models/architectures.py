@@ -32,12 +32,14 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
 
 # How timm's families of one fixed size are told to take others too. The padding lets a model
 # with 14 px patches take 96 px.
+RESAMPLED = {"dynamic_img_size": True, "dynamic_img_pad": True}
 ANY_SIZE: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(
-        ("vision_transformer", "vision_transformer_hybrid", "deit", "eva"),
-        {"dynamic_img_size": True, "dynamic_img_pad": True},
-    ),
-    **dict.fromkeys(("swin_transformer", "swin_transformer_v2"), {"strict_img_size": False}),
+    "vision_transformer": RESAMPLED,
+    "vision_transformer_hybrid": RESAMPLED,
+    "deit": RESAMPLED,
+    "eva": RESAMPLED,
+    "swin_transformer": {"strict_img_size": False},
+    "swin_transformer_v2": {"strict_img_size": False},
 }
 
 

@@ -116,7 +116,7 @@ def freeze_unused(module: nn.Module, features: Tensor) -> None:
 
 
 def is_transformer(module: nn.Module) -> bool:
-    """Attention alone is not enough, since some CNNs gate with it: matrices must outweigh kernels."""
+    """Some CNNs gate with attention, so the matrices must also outweigh the kernels."""
     attends = any(re.search("Attention|Attn", type(m).__name__) for m in module.modules())
     weights = Counter[int]()
     for parameter in module.parameters():

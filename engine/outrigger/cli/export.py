@@ -1,0 +1,50 @@
+"""`outrigger export`: write an encoder for timm or torchvision."""
+
+from pathlib import Path
+
+from outrigger.cli.parser import Parser
+
+
+def add_model_arguments(parser: Parser) -> None:
+    """Add MODEL, and the flags that say what its keys cannot."""
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, checkpoint, export, weight file or timm name"
+    )
+    parser.add_argument(
+        "--teacher", action="store_true", help="the moving teacher, not the student"
+    )
+    parser.add_argument("-a", "--arch", help="the architecture, where a file's keys do not show it")
+    parser.add_argument(
+        "--output-stride",
+        "--output_stride",
+        type=int,
+        choices=(8, 16, 32),
+        help="the dilation of a ResNet (default: the run's; 32 for an outside file)",
+    )
+    parser.add_argument("--cropsize", type=int, metavar="PX", help="default: the model's own")
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(
+        prog="outrigger export",
+        description="Write an encoder, without its heads, so that it loads with no Outrigger.",
+    )
+    add_model_arguments(parser)
+    parser.add_argument(
+        "out", metavar="OUT", type=Path, help="a new folder; for torchvision, also FILE.pth"
+    )
+    parser.add_argument("--format", choices=("timm", "torchvision"), default="timm")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    args = parser.parse_args(argv)
+
+    from outrigger.evaluation.export import export  # after parsing, so that --help is instant
+
+    out = export(**vars(args))
+    if args.format == "timm":
+        print(
+            f"wrote {out}; load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
+        )
+    elif out.is_dir():
+        print(f"wrote {out}; its README.md shows how to load it")
+    else:
+        print(f"wrote {out}, a state dict without the classifier")
