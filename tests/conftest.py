@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from ranks import Ranks
+
 os.environ["HF_HUB_OFFLINE"] = "1"  # the suite must pass without a model hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -36,3 +38,16 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real images in ../shared/data are absent")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(2)(function, *args)` runs the function on two real ranks."""
+    groups = {}
+
+    def group(size, accelerator="cpu"):
+        return groups.setdefault((size, accelerator), Ranks(size, accelerator))
+
+    yield group
+    for started in groups.values():
+        started.stop()

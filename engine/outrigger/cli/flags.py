@@ -10,7 +10,9 @@ from outrigger.recipes import flag, resolve, suggestion
 from outrigger.settings import Settings, declared
 from outrigger_data.errors import UserError
 
-_LAUNCHER = "the launcher sets that: use `outrigger train --ranks N` or `deepspeed --hostfile HOSTS`"
+_LAUNCHER = (
+    "the launcher sets that: use `outrigger train --ranks N` or `deepspeed --hostfile HOSTS`"
+)
 RETIRED = {
     "--dist-url": _LAUNCHER,
     "--dist-backend": _LAUNCHER,

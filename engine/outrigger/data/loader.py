@@ -2,8 +2,10 @@
 
 import logging
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -53,12 +55,13 @@ class Loader(torch.utils.data.Dataset[_Piece | UserError]):
         rows = [row for part in layout.rows(rank) for row in range(part.start, part.stop)]
         self.pieces = [rows[n : n + PIECE_ROWS] for n in range(0, len(rows), PIECE_ROWS)]
 
+    @contextmanager
     def batches(
         self, steps: range, workers: int, device: torch.device
-    ) -> Generator[Batch, None, None]:
-        """Yield the batch of each step. The workers run on across epochs, and end on `close`."""
+    ) -> Iterator[Iterator[Batch]]:
+        """Start the workers, and give the batch of each step. They run on across epochs."""
         per_step = len(self.pieces)
-        prepare_worker()  # forked workers inherit it, and none may start a pool of threads
+        prepare_worker()  # with no workers, this process makes the views
         pieces = iter(
             DataLoader(
                 self,
@@ -71,10 +74,10 @@ class Loader(torch.utils.data.Dataset[_Piece | UserError]):
             )
         )
         try:
-            for _ in steps:
-                yield self._join([next(pieces) for _ in range(per_step)], device)
+            yield (self._join(list(islice(pieces, per_step)), device) for _ in steps)
         finally:
-            del pieces
+            if workers:
+                pieces._shutdown_workers()  # type: ignore[attr-defined]
 
     def __getitem__(self, number: int) -> _Piece | UserError:
         step, piece = divmod(number, len(self.pieces))

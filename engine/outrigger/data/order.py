@@ -72,7 +72,9 @@ class Order:
         lanes = epoch.lanes[np.asarray(rows)]
         first = turn - turn % WINDOW
         window = np.arange(first, min(first + WINDOW, self.steps_per_epoch))
-        shuffled = np.argsort(mix(self.seed, _WINDOW, number, lanes[:, None], window), kind="stable")
+        shuffled = np.argsort(
+            mix(self.seed, _WINDOW, number, lanes[:, None], window), kind="stable"
+        )
         along = window[shuffled[:, turn - first]]
         return self._stored(epoch, lanes * self.steps_per_epoch + along)
 

@@ -7,6 +7,12 @@ from torch import Tensor
 
 from outrigger import settings as shared
 from outrigger.data.views import View
+from outrigger.models.encoders import (
+    Encoder,
+    build_encoder,
+    enable_activation_checkpointing,
+    freeze_stem,
+)
 from outrigger.models.network import Network
 from outrigger.training.schedules import Length, Rates
 
@@ -56,5 +62,17 @@ class Method(ABC, Generic[S]):
         keys of the queries' own samples. Both are fp32 unit vectors.
         """
 
-    def remember(self, keys: Tensor) -> None:  # noqa: B027
+    def remember(self, keys: Tensor) -> None:
         """Update `state` from the whole batch's keys, once after each update that is applied."""
+
+
+def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:
+    """Return the encoder that the settings describe. `options` go to `build_encoder`."""
+    encoder = build_encoder(
+        settings.arch, settings.cropsize, output_stride=settings.output_stride, **options
+    )
+    if settings.stop_grad_conv1:
+        freeze_stem(encoder)
+    if settings.activation_checkpointing:
+        enable_activation_checkpointing(encoder)
+    return encoder

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.base import Method
-from outrigger.models.encoders import Encoder, build_encoder
+from outrigger.methods.base import Method, student_encoder
+from outrigger.models.encoders import Encoder
 from outrigger.models.heads import moco_head
 from outrigger.models.network import Network
 from outrigger.settings import Settings, setting
@@ -49,10 +49,7 @@ class MomentumContrast(Method[S]):
 
     @classmethod
     def build(cls, settings: S) -> Self:
-        encoder = build_encoder(
-            settings.arch, settings.cropsize, output_stride=settings.output_stride
-        )
-        return cls.around(encoder, settings)
+        return cls.around(student_encoder(settings), settings)
 
     @classmethod
     def around(cls, encoder: Encoder, settings: S) -> Self:

@@ -1,6 +1,7 @@
 """SEED (Fang et al., ICLR 2021): a student matches a frozen teacher's similarities to a queue."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.base import Method
+from outrigger.methods.base import Method, student_encoder
 from outrigger.methods.queue_loss import queue_cross_entropy
-from outrigger.models.encoders import Encoder, build_encoder
+from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
+from outrigger.models.teachers import load_teacher
 from outrigger.settings import LowerCase, OneOrMore, Source, setting
 from outrigger.training.schedules import Length, Rates, WarmupSettings, half_cosine
 
@@ -66,7 +68,7 @@ class SeedSettings(WarmupSettings):
 
 
 class Student(Network):
-    def forward(self, views: Any) -> Tensor:
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
         """The small patches go through in one pass, and so share BatchNorm statistics."""
         whole, *patches = views
         embeddings = [self.embed(whole)[None]]
@@ -81,8 +83,6 @@ class Seed(Method[SeedSettings]):
 
     @classmethod
     def build(cls, settings: SeedSettings) -> Self:
-        from outrigger.models.teachers import load_teacher
-
         patch_sizes = [PATCH_SIZE] if settings.small_patches else []
         teacher = load_teacher(
             settings.distill,
@@ -92,13 +92,7 @@ class Seed(Method[SeedSettings]):
             sizes=[settings.cropsize, *patch_sizes],
         )
         found = {"teacher_arch": teacher.arch, "teacher_ssl": teacher.family, "dim": teacher.dim}
-        encoder = build_encoder(
-            settings.arch,
-            settings.cropsize,
-            output_stride=settings.output_stride,
-            style="seed",
-            extra_sizes=patch_sizes,
-        )
+        encoder = student_encoder(settings, style="seed", extra_sizes=patch_sizes)
         method = cls.around(encoder, teacher.network, settings.model_copy(update=found))
         method.identity["teacher"] = teacher.fingerprint
         return method

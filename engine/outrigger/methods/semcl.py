@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from outrigger.data.views import View
 from outrigger.methods.mocov3 import MomentumContrast, MomentumTeacherSettings
+from outrigger.models.sources import default_pretrained
 from outrigger.settings import setting
 from outrigger.training.schedules import Length, Rates, one_cycle
 
@@ -38,8 +39,6 @@ class SemCL(MomentumContrast[SemCLSettings]):
 
     @classmethod
     def build(cls, settings: SemCLSettings) -> Self:
-        from outrigger.models.sources import default_pretrained
-
         source = settings.pretrained or default_pretrained(settings.arch)
         return super().build(settings.model_copy(update={"pretrained": source}))
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.models.encoders import Encoder
+from outrigger.models.spec import EncoderSpec
 
 
 class Network(nn.Module):
@@ -27,7 +28,16 @@ class Network(nn.Module):
         self.predictor = nn.Identity() if predictor is None else predictor
         self.spec = encoder.spec
         self.compute_dtype = torch.float32
-        mean, std = (torch.tensor(v).view(3, 1, 1) for v in (self.spec.mean, self.spec.std))
+
+    @property
+    def spec(self) -> EncoderSpec:
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EncoderSpec) -> None:
+        """Weights from elsewhere bring their own normalisation with them."""
+        self._spec = spec
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)
 

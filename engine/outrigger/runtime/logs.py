@@ -1,0 +1,58 @@
+"""Where a rank's words go: ours to rank 0's terminal, and everyone's to the run's log file."""
+
+import io
+import logging
+import logging.handlers
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+
+console = Console(file=sys.stdout, highlight=False, markup=False, soft_wrap=True)
+"""The terminal. It stays the terminal after `start` has taken over `sys.stdout`."""
+
+# Holds what is said before the run folder is known.
+_relay = logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        console.print("warning: " * warns + record.getMessage(), style="yellow" if warns else None)
+
+
+class _Chatter(io.TextIOBase):
+    def write(self, text: str) -> int:
+        if text.strip():
+            logging.getLogger("stdout").warning(text.rstrip())
+        return len(text)
+
+
+def start(rank: int) -> None:
+    """Call before importing DeepSpeed, which binds its logger to `sys.stdout` on import."""
+    ours = logging.getLogger("outrigger")
+    ours.setLevel(logging.DEBUG)
+    if rank == 0:
+        ours.addHandler(_Terminal(logging.INFO))
+    logging.getLogger().addHandler(_relay)
+    logging.captureWarnings(True)
+    sys.stdout = _Chatter()
+
+
+@contextmanager
+def writing_to(file: Path, rank: int) -> Iterator[None]:
+    """Append to `file`, starting with what has been said so far."""
+    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(message)s"))
+    _relay.setTarget(handler)
+    _relay.flush()
+    try:
+        yield
+    except BaseException:
+        logging.getLogger(__name__).debug("the run stopped", exc_info=True)
+        raise
+    finally:
+        _relay.setTarget(None)
+        handler.close()

@@ -1,0 +1,35 @@
+"""Putting a network on its device, in the run's precision."""
+
+import torch
+from torch import Tensor
+
+from outrigger.models.network import Network
+from outrigger.runtime import collectives
+from outrigger.runtime.norm import replace_norms
+
+
+def prepare(network: Network, dtype: torch.dtype, sync_bn: bool) -> dict[str, Tensor]:
+    """Make `network` rank 0's, on the device and in `dtype`; return the fp32 originals by name.
+
+    The originals are the parameters, and those buffers of a checkpoint that were rounded.
+    """
+    replace_norms(network, sync_bn)
+    network.to(collectives.device(), memory_format=torch.contiguous_format)
+    # Hosts with different CPUs draw slightly different weights from one seed.
+    collectives.copy_from_first_rank(network.state_dict().values())
+
+    # DeepSpeed casts no buffer, but an fp32 mask or table would promote the activations that it
+    # meets. Running statistics stay fp32.
+    constants = [
+        buffer
+        for part in network.children()
+        for name, buffer in part.named_buffers()
+        if buffer.is_floating_point() and "running_" not in name
+    ]
+    rounded = {id(tensor): tensor for tensor in (*network.parameters(), *constants)}
+    state = network.state_dict(keep_vars=True)
+    originals = {name: tensor.detach() for name, tensor in state.items() if id(tensor) in rounded}
+    for tensor in rounded.values():
+        tensor.data = tensor.data.to(dtype)
+    network.compute_dtype = dtype
+    return originals

@@ -1,0 +1,133 @@
+"""What a step leaves behind: a line of metrics.jsonl, TensorBoard's scalars, and progress."""
+
+import json
+import logging
+import math
+import resource
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+from rich.live import Live
+from rich.text import Text
+from torch.utils.tensorboard import SummaryWriter
+
+from outrigger.data.layout import BatchLayout
+from outrigger.runtime import collectives
+from outrigger.runtime.engine import Update
+from outrigger.runtime.logs import console
+from outrigger.settings import Settings
+from outrigger.training.run_folder import METRICS
+from outrigger.training.schedules import Length, Rates
+
+log = logging.getLogger(__name__)
+
+RECENT_STEPS = 50
+"""Speed, waiting and the time left are averaged over so many steps."""
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    loss: float
+    rates: Rates
+    update: Update
+    substituted: int
+    seconds: float
+    waited: float
+    """The longest that any rank waited for its data."""
+
+
+class Reporter(ExitStack):
+    """Every rank calls it, and rank 0 writes."""
+
+    def __init__(self, settings: Settings, layout: BatchLayout, length: Length, steps: range):
+        super().__init__()
+        self.settings, self.layout, self.length, self.steps = settings, layout, length, steps
+        self.writes = collectives.rank() == 0
+        self.recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
+        self.skipped = self.substituted = 0
+
+    def __enter__(self) -> Self:
+        if self.writes:
+            folder = self.settings.output_dir
+            self.metrics = self.enter_context((folder / METRICS).open("a", buffering=1))
+            # purge_step hides what an earlier attempt logged after its last checkpoint.
+            board = SummaryWriter(
+                str(folder / "tensorboard"), purge_step=self.steps.start + 1, flush_secs=10
+            )
+            self.board = self.enter_context(board)
+            self.live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+            if console.is_terminal:
+                self.enter_context(self.live)
+        return self
+
+    def report(self, record: StepRecord, own_keys: list[str]) -> None:
+        keys = {"keys": self._in_batch_order(own_keys)} if self.settings.log_keys else {}
+        if not self.writes:
+            return
+        values = self._values(record)
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self.metrics.write(json.dumps(finite | keys) + "\n")
+        for name, value in finite.items():
+            if value is not None and name != "step":
+                self.board.add_scalar(f"train/{name}", value, record.step)
+
+        if len(self.recent) == 1 and self.recent[0].step == self.steps.start + 1:
+            self.recent.clear()  # the first step pays for start-up, and would spoil the estimate
+        self.recent.append(record)
+        self.skipped += values["skipped"]
+        self.substituted += record.substituted
+        line = self._progress(record, values["epoch"])
+        if console.is_terminal:
+            self.live.update(Text(line, no_wrap=False), refresh=True)
+        ends = (self.steps.start + 1, self.steps.stop)
+        if record.step % self.settings.print_freq == 0 or record.step in ends:
+            log.log(logging.DEBUG if console.is_terminal else logging.INFO, line)
+
+    def _values(self, record: StepRecord) -> dict[str, Any]:
+        return {
+            "step": record.step,
+            "epoch": (record.step - 1) // self.length.steps_per_epoch + 1,
+            "loss": record.loss,
+            "lr": record.rates.lr,
+            "momentum": record.rates.momentum,
+            "teacher_momentum": record.rates.teacher_momentum,
+            "grad_norm": record.update.grad_norm,
+            "loss_scale": record.update.loss_scale,
+            "skipped": not record.update.applied,
+            "substituted": record.substituted,
+            "images_per_second": round(self.layout.effective / record.seconds, 1),
+            "data_wait": round(min(record.waited / record.seconds, 1.0), 4),
+            "memory": _peak_memory(),
+        }
+
+    def _progress(self, record: StepRecord, epoch: int) -> str:
+        seconds = sum(recent.seconds for recent in self.recent) / len(self.recent)
+        waited = sum(recent.waited for recent in self.recent) / len(self.recent)
+        parts = [
+            f"step {record.step}/{self.length.steps}",
+            f"epoch {epoch}/{math.ceil(self.length.epochs)}",
+            f"loss {record.loss:.4f}",
+            f"lr {record.rates.lr:.2e}",
+            f"{self.layout.effective / seconds:.0f} images/s",
+            f"data wait {min(waited / seconds, 1.0):.0%}",
+            f"ETA {timedelta(seconds=round(seconds * (self.steps.stop - record.step)))}",
+        ]
+        counts = {"skipped": self.skipped, "corrupt": self.substituted}
+        return "  ".join(parts + [f"{name} {count}" for name, count in counts.items() if count])
+
+    def _in_batch_order(self, own_keys: list[str]) -> list[str]:
+        keys = [key for theirs in collectives.all_gather_objects(own_keys) for key in theirs]
+        places = torch.arange(len(keys)).view(self.layout.ranks, -1)
+        return [keys[place] for place in self.layout.in_batch_order(places).tolist()]
+
+
+def _peak_memory() -> int:
+    """Return this rank's peak in bytes: allocated on a GPU, resident on a CPU."""
+    if collectives.device().type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

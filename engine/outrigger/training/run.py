@@ -1,0 +1,126 @@
+"""A whole run, from settings to the last checkpoint. Every rank calls `train`."""
+
+import logging
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from outrigger.checkpoint import Checkpoint
+from outrigger.data.dataset import Dataset
+from outrigger.data.layout import BatchLayout
+from outrigger.data.loader import Loader
+from outrigger.data.order import Order
+from outrigger.methods.base import Method
+from outrigger.methods.registry import METHODS
+from outrigger.models.sources import load_pretrained
+from outrigger.runtime import collectives, job, logs
+from outrigger.runtime.config import Placement, place
+from outrigger.settings import Settings
+from outrigger.training import resuming, run_folder
+from outrigger.training.loop import run_steps
+from outrigger.training.reporting import Reporter
+from outrigger.training.saving import Saver
+from outrigger.training.schedules import Length
+from outrigger.training.summary import summarise
+from outrigger.training.trainer import Trainer
+from outrigger_data.errors import UserError
+
+log = logging.getLogger(__name__)
+
+MOST_DEFAULT_WORKERS = 16
+SHARD_COMMANDS = {"images": "`outrigger shard folder`", "pairs": "`outrigger shard masks`"}
+
+
+def train(settings: Settings) -> None:
+    rank, device = collectives.rank(), collectives.device()
+    placement = place(settings, collectives.world_size(), device)
+    settings = _resolved(settings, placement)
+    data = _open_data(settings)
+    order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
+    total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
+    length = Length(total, order.steps_per_epoch)
+
+    with ExitStack() as stack:
+        checkpoint = None
+        if rank == 0:
+            stack.enter_context(run_folder.claimed(settings.output_dir))
+            checkpoint = run_folder.starting_point(settings.output_dir, settings.resume)
+        checkpoint = collectives.from_first_rank(checkpoint)
+
+        torch.manual_seed(settings.seed)
+        method = METHODS[settings.method].build(settings)
+        settings = method.settings
+        _check_norm_batch(method, placement.layout)
+        identity = resuming.identify(method, data)
+        if checkpoint:
+            resuming.check_same_run(checkpoint, identity, set(type(settings).model_fields))
+        steps = range(
+            checkpoint.step if checkpoint else 0, min(settings.stop_after or total, total)
+        )
+        if not steps:
+            log.info("nothing to do: the run is at step %d of %d", steps.start, total)
+            return
+
+        # The workers start here, so that they fill their queues while the engine is built.
+        loader = Loader(data, order, method.views(settings), placement.layout, rank)
+        batches = stack.enter_context(loader.batches(steps, settings.workers or 0, device))
+        trainer, start = _start(method, placement, length, checkpoint)
+        stack.enter_context(closing(trainer.engine))
+
+        collectives.barrier()  # no rank has found a mistake, so the folder may now change
+        if rank == 0:
+            run_folder.begin(settings, placement.config, checkpoint)
+        stack.enter_context(logs.writing_to(settings.output_dir / run_folder.LOG, rank))
+        summarise(trainer, data, start)
+        with Reporter(settings, placement.layout, length, steps) as reporter:
+            run_steps(trainer, steps, batches, reporter, Saver(trainer, identity))
+        if steps.stop < total:
+            log.info("paused after step %d; `--resume auto` continues the run", steps.stop)
+        else:
+            log.info("finished; `outrigger export %s OUT` writes the encoder", settings.output_dir)
+
+
+def _resolved(settings: Settings, placement: Placement) -> Settings:
+    """Fill in what depends on the machine."""
+    workers = settings.workers
+    if workers is None:
+        on_gpu = collectives.device().type == "cuda"
+        workers = min(job.cores_per_rank(), MOST_DEFAULT_WORKERS) if on_gpu else 1
+    return settings.model_copy(update={"workers": workers, "precision": placement.precision})
+
+
+def _open_data(settings: Settings) -> Dataset:
+    data, wanted = Dataset(settings.data), METHODS[settings.method].data_kind
+    if data.kind != wanted:
+        raise UserError(
+            f"--method {settings.method} trains on {wanted}, and {settings.data[0]} holds "
+            f"{data.kind}; change --method, or make {wanted} with {SHARD_COMMANDS[wanted]}"
+        )
+    data.check_files(slice(collectives.rank(), None, collectives.world_size()))
+    return data
+
+
+def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:
+    rows = layout.per_rank * (layout.ranks if method.settings.sync_bn else 1)
+    norms = (nn.BatchNorm1d, nn.BatchNorm2d)
+    if rows < 2 and any(isinstance(module, norms) for module in method.student.modules()):
+        raise UserError("BatchNorm would see one sample at a time; raise --batch-size")
+
+
+def _start(
+    method: Method[Any], placement: Placement, length: Length, checkpoint: Checkpoint | None
+) -> tuple[Trainer, str]:
+    """Return the trainer at its first step, and a line on where its weights came from."""
+    settings, start = method.settings, "random weights"
+    if checkpoint:
+        resuming.load_networks(checkpoint, method)
+        start = f"resumed from {checkpoint.path}"
+    elif settings.pretrained not in (None, "none"):
+        moving = method.teacher if method.teacher_moves else None
+        start = load_pretrained(settings.pretrained, settings.arch, method.student, moving)
+    trainer = Trainer(method, placement, length)
+    if checkpoint:
+        resuming.load_optimizer(checkpoint, trainer.engine)
+    return trainer, start

@@ -1,0 +1,163 @@
+"""The run folder: who may write to it, where a run resumes, and the files written at the start."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from outrigger.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    checkpoint_folders,
+    find_checkpoint,
+)
+from outrigger.recipes import to_yaml
+from outrigger.settings import Settings
+from outrigger_data.errors import UserError
+
+log = logging.getLogger(__name__)
+
+METRICS = "metrics.jsonl"
+CONFIG = "config.yaml"
+DS_CONFIG = "ds_config.json"
+LOG = "train.log"
+_LOCK = ".lock"
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of the folder. The system lifts the lock when the process dies."""
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / _LOCK).open("a")
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise UserError(f"--output-dir {folder} cannot be used: {reason}") from None
+    with lock:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(f"another job is writing to {folder}") from None
+            log.warning("%s cannot be locked; make sure that no other job writes to it", folder)
+        try:
+            yield
+        finally:
+            if is_new and not (folder / METRICS).exists():  # a mistake leaves nothing behind
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()
+                    folder.rmdir()
+
+
+def starting_point(folder: Path, resume: str | None) -> Checkpoint | None:
+    """Return the checkpoint to go on from, or None for a new run."""
+    metrics = folder / METRICS
+    holds_run = bool(checkpoint_folders(folder)) or (metrics.exists() and metrics.stat().st_size)
+    if not holds_run and not metrics.exists():
+        for name in (CONFIG, DS_CONFIG):
+            if (folder / name).exists():
+                raise UserError(
+                    f"the run would overwrite {folder / name}; use another --output-dir"
+                )
+    if resume == "auto":
+        return _latest_sound(folder)
+    if resume is None:
+        if holds_run:
+            raise UserError(
+                f"{folder} already holds a run; add `--resume auto` to continue it, "
+                "or use another --output-dir"
+            )
+        return None
+
+    path = Path(resume)
+    if path.is_file() and path.name != MANIFEST:
+        raise UserError(
+            f"--resume {path} is a file, and Outrigger's checkpoints are folders. To start from "
+            f"the weights in another program's checkpoint, use `--pretrained {path}`"
+        )
+    checkpoint = find_checkpoint(path.parent if path.is_file() else path)
+    if checkpoint is None:
+        raise UserError(f"--resume {path} is neither a checkpoint nor a run folder")
+    if holds_run and not _is_inside(checkpoint, folder):
+        raise UserError(
+            f"{folder} already holds a run, and {path} is not part of it; use another --output-dir"
+        )
+    return checkpoint
+
+
+def _is_inside(checkpoint: Checkpoint, folder: Path) -> bool:
+    return checkpoint.path.resolve().parent == (folder / "checkpoints").resolve()
+
+
+def _latest_sound(folder: Path) -> Checkpoint | None:
+    paths = checkpoint_folders(folder)
+    for path in reversed(paths):
+        try:
+            checkpoint = Checkpoint.open(path)
+            checkpoint.verify()
+            return checkpoint
+        except DamagedCheckpoint as error:
+            log.warning("passing over %s: %s", path.name, error)
+    if paths:
+        raise UserError(
+            f"every checkpoint in {folder} is damaged; restore one, or use another --output-dir"
+        )
+    return None
+
+
+def begin(settings: Settings, ds_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+    """Make the folder say what is true at the first step, and nothing of any later one."""
+    folder, step = settings.output_dir, checkpoint.step if checkpoint else 0
+    history = checkpoint.path.resolve().parents[1] / METRICS if checkpoint else None
+    if checkpoint and _is_inside(checkpoint, folder):
+        history = folder / METRICS
+    _replace(folder / METRICS, b"".join(_lines_up_to(step, history)))
+    _replace(folder / CONFIG, to_yaml(settings).encode())
+    _replace(folder / DS_CONFIG, (json.dumps(ds_config, indent=2) + "\n").encode())
+
+    for partial in (folder / "checkpoints").glob(".step-*.partial"):
+        shutil.rmtree(partial)
+    for later in checkpoint_folders(folder):
+        if int(later.name.removeprefix("step-")) > step:
+            # Not deleted, but no longer this run's: it would outrank the checkpoints to come.
+            kept = later.rename(later.with_name(f"{later.name}.superseded-{int(time.time())}"))
+            log.warning("%s is later than step %d, and is kept as %s", later.name, step, kept.name)
+
+
+def _lines_up_to(step: int, metrics: Path | None) -> Iterator[bytes]:
+    if metrics and metrics.is_file():
+        with metrics.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):  # a kill can tear the last line
+                    if json.loads(line)["step"] <= step:
+                        yield line.rstrip() + b"\n"
+
+
+def _replace(file: Path, data: bytes) -> None:
+    aside = file.with_name(f".{file.name}.partial")
+    write_durably(aside, data)
+    aside.replace(file)
+
+
+def write_durably(file: Path, data: bytes) -> None:
+    with file.open("wb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,48 @@
+"""The teacher: a plain module on each rank, which neither ZeRO nor the optimizer sees."""
+
+import torch
+from torch import Tensor
+
+from outrigger.models.network import Network
+from outrigger.runtime.engine import Engine
+from outrigger.runtime.precision import prepare
+
+
+class FrozenTeacher:
+    """In eval mode, and never changed, so a checkpoint holds nothing of it."""
+
+    def __init__(self, network: Network, dtype: torch.dtype, sync_bn: bool) -> None:
+        self.network = network.requires_grad_(False).eval()
+        prepare(network, dtype, sync_bn=False)
+
+    def follow(self, student: Engine, momentum: float) -> None:
+        pass
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+
+class MovingTeacher:
+    """A moving average of the student's parameters, with BatchNorm statistics of its own.
+
+    The average is kept in fp32, since in half precision its small steps would round to nothing.
+    """
+
+    def __init__(self, network: Network, dtype: torch.dtype, sync_bn: bool) -> None:
+        self.network = network.requires_grad_(False).train()
+        self._exact = prepare(network, dtype, sync_bn)
+        self._parameters = dict(network.named_parameters())
+        self._rounds = dtype != torch.float32
+
+    def follow(self, student: Engine, momentum: float) -> None:
+        for names, weights in student.weights(list(self._parameters)):
+            average = [self._exact[name] for name in names]
+            if self._rounds:
+                torch._foreach_mul_(average, momentum)
+                torch._foreach_add_(average, weights, alpha=1 - momentum)
+                torch._foreach_copy_([self._parameters[name] for name in names], average)
+            else:
+                torch._foreach_lerp_(average, weights, 1 - momentum)
+
+    def state(self) -> dict[str, Tensor]:
+        return {**self.network.state_dict(), **self._exact}

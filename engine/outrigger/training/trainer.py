@@ -1,0 +1,74 @@
+"""One update, for every method on every ZeRO stage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outrigger.data.order import dropout_seed
+from outrigger.methods.base import Method
+from outrigger.runtime import collectives
+from outrigger.runtime.config import Placement
+from outrigger.runtime.engine import Engine, Update
+from outrigger.training.schedules import Length, Rates
+from outrigger.training.teacher import FrozenTeacher, MovingTeacher
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: Tensor
+    """The mean over this rank's rows."""
+    rates: Rates
+    update: Update
+
+
+class Trainer:
+    def __init__(self, method: Method[Any], placement: Placement, length: Length) -> None:
+        self.method, self.layout, self.length = method, placement.layout, length
+        settings = method.settings
+        self.engine = Engine(method.student.train(), settings, placement)
+        kind = MovingTeacher if method.teacher_moves else FrozenTeacher
+        self.teacher = kind(method.teacher, placement.dtype, settings.sync_bn)
+        method.state = {name: t.to(collectives.device()) for name, t in method.state.items()}
+        collectives.copy_from_first_rank(method.state.values())
+        self._statistics = [
+            buffer
+            for network in (method.student, method.teacher)
+            for name, buffer in network.named_buffers()
+            if network.training and ("running_" in name or "num_batches" in name)
+        ]
+        self._statistics_before = [buffer.clone() for buffer in self._statistics]
+
+    def step(self, step: int, views: list[Tensor]) -> Outcome:
+        """Take step number `step`, from 0, on this rank's views, each `(rows, H, W, 3)`."""
+        method, rank = self.method, collectives.rank()
+        torch.manual_seed(dropout_seed(method.settings.seed, step, rank))
+        rates = method.rates(step, self.length)
+        micro_batches = list(zip(*(v.split(self.layout.per_rank) for v in views), strict=True))
+        _copy(self._statistics, to=self._statistics_before)
+
+        # Keys carry no gradient, so all of them can come first: every micro-batch on every rank
+        # then meets the whole batch.
+        with torch.no_grad():
+            self.teacher.follow(self.engine, rates.teacher_momentum)
+            keys = torch.cat([self.teacher.network(micro) for micro in micro_batches])
+            keys = self.layout.in_batch_order(collectives.all_gather(keys))
+
+        losses = []
+        for micro, rows in zip(micro_batches, self.layout.rows(rank), strict=True):
+            loss = method.loss(self.engine(micro), keys, rows)
+            self.engine.backward(loss)
+            losses.append(loss.detach())
+
+        update = self.engine.update(rates.lr, rates.momentum)
+        if update.applied:
+            method.remember(keys)
+        else:
+            _copy(self._statistics_before, to=self._statistics)
+        return Outcome(torch.stack(losses).mean(), rates, update)
+
+
+def _copy(tensors: list[Tensor], to: list[Tensor]) -> None:
+    if tensors:
+        torch._foreach_copy_(to, tensors)

@@ -1,0 +1,321 @@
+"""The update is the same on every stage, in every precision, however the batch is split."""
+
+import math
+from contextlib import closing, contextmanager
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from harness import (
+    CONFIGS,
+    STAGES,
+    TinyConvNet,
+    as_encoder,
+    change,
+    hold_rates,
+    make_trainer,
+    own_rows,
+    relative_error,
+    run_loop,
+    write_config,
+)
+from outrigger.checkpoint import checkpoint_folders
+from outrigger.methods.mocov3 import MoCoSettings, MoCoV3
+from outrigger.models.network import Network
+from outrigger.runtime import collectives
+from outrigger.runtime.optimizers import squared_norms
+from outrigger_data.errors import UserError
+
+LOW_SCALE = {"fp16": {"initial_scale_power": 8}}
+
+
+def smooth_network(layers=1):
+    """No BatchNorm, dropout or ReLU: a well-conditioned model that cannot notice a split."""
+    middle = [module for _ in range(layers) for module in (nn.Linear(23, 23), nn.Tanh())]
+    encoder = nn.Sequential(nn.Conv2d(3, 23, 8), nn.Flatten(), nn.Tanh(), *middle)
+    return Network(as_encoder(encoder, 23), nn.Linear(23, 9))
+
+
+def moco(model="smooth", rate=0.1, layers=1, teacher_momentum=0.9, **values):
+    values = {"batch_size": 32, "weight_decay": 0.01, "precision": "fp32", "moco_t": 0.5} | values
+    settings = MoCoSettings(data="unused", moco_dim=8, moco_mlp_dim=21, **values)
+    torch.manual_seed(0)
+    if model == "smooth":
+        student, teacher = smooth_network(layers), smooth_network(layers)
+        teacher.load_state_dict(student.state_dict())
+        method = MoCoV3(settings, student, teacher)
+    else:
+        method = MoCoV3.around(as_encoder(TinyConvNet(), 15), settings)
+    return hold_rates(method, rate, teacher_momentum)
+
+
+def batches(steps):
+    generator = torch.Generator().manual_seed(1)
+    shape = (steps, 2, 32, 8, 8, 3)
+    return [list(step) for step in torch.randint(256, shape, generator=generator).byte()]
+
+
+def train(steps=1, **values):
+    """Return the run and the change of its student's weights."""
+    method = moco(**values)
+    before = {f"student.{n}": p.detach().clone() for n, p in method.student.named_parameters()}
+    result = run_loop(method, batches(steps))
+    return result, change(result.tensors(), before, before)
+
+
+@pytest.fixture
+def run(ranks, tmp_path):
+    def run(size, config, changes=None, function=train, accelerator="cpu", **values):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        file = write_config(folder, config, **(changes or {}))
+        group = ranks(size, accelerator)
+        answers = group(function, output_dir=folder / "run", ds_config=file, **values)
+        return answers[0] if function is train else answers
+
+    return run
+
+
+def assert_same_step(actual, expected):
+    assert (actual.norm() / expected.norm()).item() == pytest.approx(1, abs=0.05)
+    assert torch.cosine_similarity(actual, expected, dim=0) > 0.99
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "lars"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_half_precision_step_moves_the_weights_as_fp32_does(run, config, precision, optimizer):
+    exact, expected = run(1, "zero0", optimizer=optimizer)
+    result, actual = run(2, config, LOW_SCALE, optimizer=optimizer, precision=precision)
+    assert result.column("loss_scale") == [256 if precision == "fp16" else 1]
+    assert result.column("grad_norm") == pytest.approx(exact.column("grad_norm"), rel=0.05)
+    assert_same_step(actual, expected)
+    # LARS moves matrices so little that the biases would hide an error in them.
+    matrix = slice(0, 23 * 3 * 8 * 8)
+    assert_same_step(actual[matrix], expected[matrix])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["sgd", "lars"])
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_half_precision_step_on_gpus_is_the_cpus_fp32_step(run, config, precision, optimizer):
+    _, expected = run(1, "zero0", optimizer=optimizer)
+    size = min(2, torch.cuda.device_count())
+    values = {"optimizer": optimizer, "precision": precision}
+    assert_same_step(run(size, config, LOW_SCALE, accelerator="cuda", **values)[1], expected)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("config", STAGES)
+def test_half_precision_accumulates_and_keeps_fp32_statistics(run, config, precision):
+    values = {"model": "norm", "optimizer": "sgd", "batch_size": 16, "grad_accum": 2}
+    exact, expected = run(1, "zero0", **values)
+    result, actual = run(2, config, LOW_SCALE, precision=precision, **values)
+    assert (actual.norm() / expected.norm()).item() == pytest.approx(1, abs=0.05)
+    for name, tensor in result.tensors().items():
+        if "running_var" in name:
+            assert tensor.dtype == torch.float32
+            assert relative_error(tensor, exact.tensors()[name]) < 0.01
+
+
+@pytest.mark.parametrize("optimizer", ["lars", "adamw"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_accumulation_gives_the_update_of_the_whole_batch(run, config, optimizer):
+    values = {"steps": 2, "optimizer": optimizer, "rate": 1.0 if optimizer == "lars" else 0.01}
+    whole, expected = run(1, "zero0", batch_size=32, **values)
+    split, actual = run(2, config, batch_size=8, grad_accum=4, **values)
+    assert split.column("loss") == pytest.approx(whole.column("loss"), abs=1e-5)
+    assert relative_error(actual, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        ("zero2", {"train_micro_batch_size_per_gpu": 2}),
+        ("zero2", {"zero_optimization": {"round_robin_gradients": True}}),
+        ("zero1", {"zero_optimization": {"parameter_alignment": True, "reduce_bucket_size": 100}}),
+        ("zero3", {"zero_optimization": {"sub_group_size": 200}}),
+        ("zero3_offload", {"zero_optimization": {"offload_param": {"device": "cpu"}}}),
+    ],
+)
+def test_other_deepspeed_settings_leave_the_update_alone(run, config, changes):
+    _, expected = run(1, "zero0", steps=2, rate=1.0)
+    assert relative_error(run(2, config, changes, steps=2, rate=1.0)[1], expected) < 1e-4
+
+
+@pytest.mark.parametrize("config", ["zero1", "zero2", "zero3"])
+def test_bf16_may_accumulate_in_fp32(run, config):
+    changes = {"data_types": {"grad_accum_dtype": "fp32"}}
+    _, actual = run(2, config, changes, precision="bf16", batch_size=8, grad_accum=4)
+    assert_same_step(actual, run(1, "zero0")[1])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_clipping_shortens_the_step_to_the_stated_norm(run, config, precision):
+    values = {"optimizer": "sgd", "weight_decay": 0, "rate": 1.0, "precision": precision}
+    result, step = run(2, config, LOW_SCALE, clip_grad=0.01, **values)
+    assert result.column("grad_norm")[0] > 0.1
+    assert step.norm().item() == pytest.approx(0.01, rel=0.002)
+
+
+def test_adamw_in_half_precision_starts_from_step_zero_and_unrounded_weights(run):
+    """Stage 0 takes a trial step when it starts, and every stage rounds before it copies."""
+    values = {"optimizer": "adamw", "rate": 1e-5, "weight_decay": 0, "precision": "bf16"}
+    _, step = run(1, "zero0", **values)
+    assert step.abs().median().item() == pytest.approx(1e-5, rel=0.01)
+
+
+def inspect_teacher(**values):
+    trainer = make_trainer(moco(**values), 1)
+    with closing(trainer.engine):
+        trainer.step(0, own_rows(trainer, batches(1)[0]))
+        known = {fragment.master for fragment in trainer.engine.fragments.values()}
+        known |= set(trainer.engine.deepspeed.parameters())
+        storages = {tensor.untyped_storage().data_ptr() for tensor in known}
+        return [
+            (
+                p.shape,
+                hasattr(p, "ds_id"),
+                p.requires_grad,
+                p.untyped_storage().data_ptr() in storages,
+            )
+            for p in trainer.method.teacher.parameters()
+        ], [p.numel() for p in trainer.method.student.parameters()]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_teacher_is_whole_and_unknown_to_the_optimizer(run, config, precision):
+    for teacher, student in run(2, config, function=inspect_teacher, precision=precision):
+        assert teacher == [(p.shape, False, False, False) for p in smooth_network().parameters()]
+        assert any(student) != config.startswith("zero3"), "only stage 3 partitions the student"
+
+
+def follow_slowly(**values):
+    method = moco(rate=0.0, teacher_momentum=0.9999, **values)
+    with torch.no_grad():
+        method.student.projector.weight.fill_(1.5)
+        method.teacher.projector.weight.fill_(1.0)
+    return run_loop(method, batches(3)).tensors()["teacher.projector.weight"]
+
+
+@pytest.mark.parametrize("config", ["zero1", "zero3"])
+def test_the_teacher_moves_by_less_than_bf16_can_hold(run, config):
+    weight = run(2, config, function=follow_slowly, precision="bf16")[0]
+    assert (weight - 1).mean().item() == pytest.approx(0.5 * (1 - 0.9999**3), rel=0.01)
+
+
+@contextmanager
+def counting_collectives():
+    calls, names = [], ("all_gather", "all_reduce", "broadcast", "reduce", "all_gather_into_tensor")
+    originals = {name: getattr(dist, name) for name in names}
+    for name, real in originals.items():
+        setattr(dist, name, lambda *a, real=real, **k: calls.append(1) or real(*a, **k))
+    try:
+        yield calls
+    finally:
+        vars(dist).update(originals)
+
+
+def count_collectives(**values):
+    trainer = make_trainer(moco(**values), 1)
+    with closing(trainer.engine):
+        engine, counts = trainer.engine, []
+
+        def counted(*args, step=engine.optimizer.step):
+            with counting_collectives() as calls:
+                step(*args)
+            counts.append(len(calls))
+
+        engine.optimizer.step = counted
+        trainer.step(0, own_rows(trainer, batches(1)[0]))
+        with counting_collectives() as calls:
+            trainer.teacher.follow(engine, 0.9)
+        return sum(counts), len(calls)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"), [("zero0", (0, 0)), ("zero2", (1, 0)), ("zero3", (1, 1))]
+)
+def test_lars_and_the_teacher_need_at_most_one_collective_each(run, config, expected):
+    assert run(2, config, function=count_collectives, layers=12)[0] == expected
+
+
+def poison(method, steps, where):
+    """On the last rank alone, make an activation or a gradient infinite at `steps`."""
+    rates, is_last = method.rates, collectives.rank() == collectives.world_size() - 1
+    now = []
+    method.rates = lambda step, length: now.append(step) or rates(step, length)
+
+    def spoil(tensor):
+        return tensor * math.inf if is_last and now[-1] in steps else tensor
+
+    def hook(module, inputs, output):
+        if where == "gradient":
+            output.register_hook(spoil)
+            return output
+        return spoil(output)
+
+    network = method.teacher if where == "teacher" else method.student
+    network.encoder.conv2.register_forward_hook(hook)
+    return method
+
+
+def train_poisoned(steps, bad, where, **values):
+    method = moco(model="norm", optimizer="adamw", rate=0.01, save_every=1, **values)
+    return run_loop(poison(method, bad, where), batches(steps))
+
+
+@pytest.mark.parametrize(
+    ("precision", "where"), [("fp16", "gradient"), ("bf16", "teacher"), ("fp32", "student")]
+)
+@pytest.mark.parametrize("config", CONFIGS)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(run, config, precision, where):
+    values = {"function": train_poisoned, "where": where, "precision": precision}
+    clean = run(2, config, LOW_SCALE, steps=1, bad=[], **values)[0]
+    ends_badly = run(2, config, LOW_SCALE, steps=2, bad=[1], **values)[0]
+    before, after = clean.tensors(), ends_badly.tensors()
+    for name in before:
+        if name.startswith("teacher") and "running" not in name:
+            assert after[name].isfinite().all(), name
+        else:
+            assert torch.equal(after[name], before[name]), name
+
+    recovers = run(2, config, LOW_SCALE, steps=3, bad=[1], **values)[0]
+    assert recovers.column("skipped") == [False, True, False]
+    assert recovers.column("loss_scale") == ([256, 256, 128] if precision == "fp16" else [1, 1, 1])
+    assert math.isfinite(recovers.column("loss")[2])
+    assert recovers.checkpoint.manifest["engine"]["updates"] == 2
+
+
+@pytest.mark.parametrize("steps", [5, 20])
+def test_a_loss_that_stays_non_finite_stops_the_run_and_keeps_its_checkpoint(run, tmp_path, steps):
+    with pytest.raises(UserError, match="loss has not been finite since step 3,"):
+        run(2, "zero2", function=train_poisoned, steps=steps, bad=range(2, 99), where="student")
+    assert [path.name for path in checkpoint_folders(tmp_path / "0/run")] == ["step-1", "step-2"]
+
+
+def test_a_gradient_that_no_loss_scale_cures_stops_the_run(run):
+    values = {"steps": 60, "bad": range(99), "where": "gradient", "precision": "fp16"}
+    with pytest.raises(UserError, match=r"gradient has not been finite .* loss scale of 1,"):
+        run(1, "zero1", LOW_SCALE, function=train_poisoned, **values)
+
+
+def test_weights_that_became_infinite_are_not_saved(run, tmp_path):
+    with pytest.raises(UserError, match="of the student is no longer finite"):
+        run(1, "zero1", optimizer="sgd", rate=1e38, weight_decay=1e6)
+    assert checkpoint_folders(tmp_path / "0/run") == []
+
+
+def test_a_setting_that_deepspeed_refuses_is_a_clear_error(run):
+    with pytest.raises(UserError, match="DeepSpeed refuses reduce_bucket in "):
+        run(1, "zero2", {"zero_optimization": {"reduce_bucket": 5}})
+
+
+def test_norms_of_large_tensors_are_exact_enough_to_agree_across_partitions():
+    values = torch.randn(4096 * 4096, generator=torch.Generator().manual_seed(0))
+    exact = values.double().square().sum().item()
+    assert squared_norms([values]).item() == pytest.approx(exact, rel=2e-5)
