@@ -40,7 +40,7 @@ def test_pairs_keep_their_bytes_and_their_sides(source, tmp_path):
         ("txt", listing("{1},{0}\n")),
         ("csv", "anchor,nanchor\n" + listing() + ",\n"),
         ("csv", ",0,1\n" + listing('7,"{}","{}"\n')),
-        ("csv", "sep=;\n" + listing("{};{}\n")),
+        ("CSV", "sep=;\n" + listing("{};{}\n")),
     ],
     ids=["Windows", "spaces", "backslashes", "swapped", "header", "pandas", "semicolons"],
 )

@@ -26,7 +26,7 @@ def shard(folder, text, *flags, out="out"):
     [
         (table(), [], [2, 0, 10, 2], [str(n) for n in range(11)]),
         (table(["dog", "é cat", "dog", "ant"]), [], [1, 2, 1, 0], ["ant", "dog", "é cat"]),
-        (table(["1.0", "", -1, "00"]), [], [1, None, None, 0], ["0", "1"]),
+        (table(["1.0", "", -1, "0.000e+00"]), [], [1, None, None, 0], ["0", "1"]),
         (table([20_000_000, 3_000_000] * 2), [], [1, 0, 1, 0], ["3000000", "20000000"]),
         (table([747, "bus", 747, "bus"]), ["--labels=text"], [0, 1, 0, 1], ["747", "bus"]),
         (table([1, "n/a", 0, 0]), ["--labels=integer"], [1, None, 0, 0], ["0", "1"]),

@@ -13,6 +13,8 @@ def read_lines(file: Path) -> list[tuple[int, str]]:
         raise UserError(f"{file} is not UTF-8 text ({error}); save it as UTF-8") from None
     if "\0" in text:
         raise UserError(f"{file} is not UTF-8 text (it holds zero bytes); save it as UTF-8")
+    if not text.strip():
+        raise UserError(f"{file} is empty; it should list an image or a pair on each line")
     lines = enumerate((line.strip() for line in text.split("\n")), start=1)
     return [(number, line) for number, line in lines if line]
 

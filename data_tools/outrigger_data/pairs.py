@@ -46,10 +46,11 @@ def shard_pairs(
 
 def _find_lists(source: Path, datasets: Sequence[str], job: Conversion) -> list[Path]:
     files = []
+    named = {file.name.lower(): file for file in sorted(source.iterdir())}
     for name, stem in LISTS.items():
         if datasets and name not in datasets:
             continue
-        present = [file for end in (".txt", ".csv") if (file := source / f"{stem}{end}").is_file()]
+        present = [file for end in (".txt", ".csv") if (file := named.get(stem.lower() + end))]
         if datasets and not present:
             raise UserError(f"{source} has no {stem}.txt or .csv; take {name} out of --dataset")
         if len(present) > 1:

@@ -1,5 +1,7 @@
 """Progress bars, skipped inputs and tables, as the data commands show them."""
 
+import io
+import sys
 from collections.abc import Iterable, Iterator
 
 from rich import filesize, progress
@@ -13,6 +15,8 @@ from outrigger_data.workers import Item
 
 def plain_console(stderr: bool = False) -> Console:
     """Return a console that prints a file named `[red]` or `:cat:` by its name, on one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be ASCII
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

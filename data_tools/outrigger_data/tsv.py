@@ -11,6 +11,7 @@ import codecs
 import re
 from array import array
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Literal, Unpack
@@ -25,7 +26,8 @@ Labels = Literal["auto", "integer", "text", "none"]
 MAX_INTEGER_LABEL = 99_999
 """Larger numbers are identifiers rather than class numbers, and are taken as names."""
 
-_INTEGER = re.compile(r"([+-]?\d{1,18})(\.0*)?")  # pandas writes 3.0 in a column that has gaps
+# pandas writes 3.0 in a column that has gaps, and NumPy 3.000e+00.
+_NUMBER = re.compile(r"[+-]?\d{1,18}(\.0*|(\.\d*)?[eE][+-]\d\d)?")
 _SHORTEST_IMAGE = 32  # base64 characters; a GIF of one pixel has 36
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -67,6 +69,8 @@ def _check_is_tsv(source: Path) -> None:
         raise UserError(f"{source} is not a regular file; give the TSV itself, such as train.tsv")
     with source.open("rb") as file:
         start = file.read(1 << 20)
+    if not start:
+        raise UserError(f"{source} is empty; check the path")
     if b"\0" in start:
         raise UserError(f"{source} is not UTF-8 text; unpack it, or save it as UTF-8")
     if b"\t" not in start:
@@ -86,6 +90,12 @@ def _text(part: bytes) -> str:
     return part.decode("utf-8", "backslashreplace")
 
 
+def _integer(text: str) -> int | None:
+    if _NUMBER.fullmatch(text) and (value := Decimal(text)) == int(value):
+        return int(value)
+    return None
+
+
 def _scan(source: Path, job: Conversion, labelled: bool) -> _Rows:
     rows, end = _Rows(), 0
     with source.open("rb", buffering=1 << 20) as file:
@@ -101,7 +111,7 @@ def _scan(source: Path, job: Conversion, labelled: bool) -> _Rows:
                 rows.lengths.append(len(line))
                 spelling = rows.labels.setdefault(label if labelled else "", len(rows.labels))
                 rows.spellings.append(spelling)
-            elif rows.lines or _INTEGER.fullmatch(_text(fields[:2][-1])):
+            elif rows.lines or _integer(_text(fields[:2][-1])) is not None:
                 detail = f"expected a key, a tab and a base64 image, found {_text(line[:60])!r}"
                 job.skip(Skip(f"{source.name} line {number}", "bad row", detail))
             else:
@@ -113,7 +123,7 @@ def _number_classes(
     source: Path, rows: _Rows, labels: Labels, job: Conversion
 ) -> tuple[list[str], dict[str, int]]:
     """Return the class names, and the class of each label as it is spelt in the file."""
-    integers = {label: int(m[1]) for label in rows.labels if (m := _INTEGER.fullmatch(label))}
+    integers = {label: value for label in rows.labels if (value := _integer(label)) is not None}
     words = [label for label in rows.labels if label and label not in integers]
     if labels == "auto" and words and integers:
         word, integer = words[0], next(iter(integers))
