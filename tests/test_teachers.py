@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn.functional import normalize
 
+from outrigger.models import dinov2
 from outrigger.models.encoders import build_encoder, encoder_from_spec
 from outrigger.models.fitting import differences
 from outrigger.models.heads import head_like
@@ -146,3 +147,25 @@ def test_the_fingerprint_follows_weights_and_normalisation_but_not_the_path(tmp_
     prints = {path.name: load(path).fingerprint for path in tmp_path.iterdir()}
     assert prints["first"] == prints["moved"] == load(tmp_path / "first", sizes=[96]).fingerprint
     assert len(set(prints.values())) == 3
+
+
+def test_dinov2_in_the_transformers_layout_gets_timms_keys():
+    query, key, value = torch.randn(3, 2, 2)
+    block = "encoder.layer.11."
+    theirs = {
+        f"{block}attention.attention.value.weight": value,
+        f"{block}attention.attention.query.weight": query,
+        f"{block}attention.attention.key.weight": key,
+        f"{block}attention.output.dense.weight": key,
+        f"{block}layer_scale2.lambda1": key,
+        "embeddings.patch_embeddings.projection.bias": key,
+        "embeddings.position_embeddings": key,
+        "embeddings.cls_token": key,
+        "embeddings.mask_token": key,
+        "layernorm.bias": key,
+    }
+    ours = dinov2.with_timm_keys(theirs)
+    with torch.device("meta"):
+        vit = build_encoder(dinov2.REPOSITORIES["facebook/dinov2-small"], 28).module
+    assert len(ours) == 7 and ours.keys() <= vit.state_dict().keys()
+    assert torch.equal(ours["blocks.11.attn.qkv.weight"], torch.cat([query, key, value]))

@@ -1,5 +1,6 @@
 """`outrigger export`: write an encoder for timm or torchvision."""
 
+from argparse import BooleanOptionalAction
 from pathlib import Path
 
 from outrigger.cli.parser import Parser
@@ -11,7 +12,10 @@ def add_model_arguments(parser: Parser) -> None:
         "model", metavar="MODEL", help="a run folder, checkpoint, export, weight file or timm name"
     )
     parser.add_argument(
-        "--teacher", action="store_true", help="the moving teacher, not the student"
+        "--teacher",
+        action=BooleanOptionalAction,
+        default=False,
+        help="the moving teacher, not the student",
     )
     parser.add_argument("-a", "--arch", help="the architecture, where a file's keys do not show it")
     parser.add_argument(
@@ -34,7 +38,9 @@ def main(argv: list[str]) -> None:
         "out", metavar="OUT", type=Path, help="a new folder; for torchvision, also FILE.pth"
     )
     parser.add_argument("--format", choices=("timm", "torchvision"), default="timm")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export")
+    parser.add_argument(
+        "--overwrite", action=BooleanOptionalAction, default=False, help="replace an earlier export"
+    )
     args = parser.parse_args(argv)
 
     from outrigger.evaluation.export import export  # after parsing, so that --help is instant

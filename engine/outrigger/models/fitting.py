@@ -84,7 +84,8 @@ def stored_spec(weights: Weights, arch: str | None) -> EncoderSpec:
     if arch is None:
         keys = layouts.listing(list(layouts.part(weights.student, "encoder.")))
         raise UserError(
-            f"the keys of {weights.name} ({keys}) do not show its architecture; name it"
+            f"the keys of {weights.name} ({keys}) do not show its architecture; "
+            "name it with -a, or a teacher's with -k"
         )
     if arch == "vit_small" and weights.layout is layouts.PLAIN:
         raise UserError(

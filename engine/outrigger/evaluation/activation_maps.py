@@ -1,0 +1,127 @@
+"""Heat maps of the regions that an encoder's embedding rests on.
+
+There are no classes to explain. The score is the embedding's component along the direction in
+which it differs from the embedding of a blank image, and the map is that score's Grad-CAM.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from outrigger.models.encoders import Encoder
+from outrigger_data.errors import UserError
+from outrigger_data.images import UnreadableImage, decode
+
+
+def require_grad_cam() -> None:
+    if find_spec("pytorch_grad_cam") is None:
+        raise UserError(
+            "heat maps need the grad-cam library; pip install 'outrigger-ssl[visualize]'"
+        )
+
+
+class ActivationMaps:
+    """Draws one encoder's maps. The whole image is resized to the crop size; nothing is cut off."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.module = encoder.module.eval()
+        self.spec = encoder.spec
+        blank = torch.zeros(1, 3, self.spec.cropsize, self.spec.cropsize)  # the mean colour
+        self.layer = last_spatial_layer(encoder)
+        with torch.no_grad():
+            self.blank = self.module(blank)[0]
+
+    def heat(self, image: np.ndarray) -> np.ndarray:
+        """Return values from 0 to 1, `(H, W)`, for a uint8 image, `(H, W, 3)`."""
+        from pytorch_grad_cam import HiResCAM
+
+        small = Image.fromarray(image).resize((self.spec.cropsize,) * 2, Image.Resampling.BILINEAR)
+        pixels = (
+            torch.from_numpy(np.array(small)) / 255 - torch.tensor(self.spec.mean)
+        ) / torch.tensor(self.spec.std)
+        inputs = pixels.permute(2, 0, 1)[None].requires_grad_()
+        # Grad-CAM itself after average pooling, and right too where gradients vary by position.
+        with HiResCAM(self.module, [self.layer], reshape_transform=self.as_grid) as cam:
+            heat = cam(inputs, [self.score])[0]
+        whole = Image.fromarray(heat).resize(image.shape[1::-1], Image.Resampling.BILINEAR)
+        return np.asarray(whole).clip(0, 1)
+
+    def score(self, features: Tensor) -> Tensor:
+        return features @ (features.detach() - self.blank)
+
+    def as_grid(self, activations: Tensor) -> Tensor:
+        """Return tokens or a feature map as `(batch, channels, rows, columns)`."""
+        if activations.ndim == 3:
+            # Class and register tokens come first.
+            side = math.isqrt(activations.shape[1] - getattr(self.module, "num_prefix_tokens", 0))
+            activations = activations[:, -side * side :].unflatten(1, (side, side))
+        elif activations.shape[2] == activations.shape[3]:
+            return activations
+        return activations.permute(0, 3, 1, 2)
+
+
+def last_spatial_layer(encoder: Encoder) -> nn.Module:
+    """Return the last module whose output has positions that the pooled features depend on."""
+    outputs: list[tuple[nn.Module, Tensor]] = []
+
+    def record(module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad and output.ndim in (3, 4):
+            outputs.append((module, output))
+
+    hooks = [module.register_forward_hook(record) for module in encoder.module.modules()]
+    size, generator = encoder.spec.cropsize, torch.Generator().manual_seed(0)
+    features = encoder.module(torch.randn(1, 3, size, size, generator=generator).requires_grad_())
+    for hook in hooks:
+        hook.remove()
+    calls = Counter(module for module, _ in outputs)
+    for module, output in reversed(outputs):
+        if calls[module] > 1 or isinstance(module, nn.Identity):
+            continue
+        if output.ndim == 3:
+            # After a ViT's last attention only the class token counts, so the patches have no
+            # gradient; the norm in front of it is the last layer where they have one.
+            if output.shape[1] >= 4 and isinstance(module, nn.LayerNorm | nn.RMSNorm):
+                (gradient,) = torch.autograd.grad(
+                    features[0, 0], output, retain_graph=True, materialize_grads=True
+                )
+                if gradient[:, -1].any():
+                    return module
+        elif output.shape[2] > 1 and output.shape[2] in (output.shape[1], output.shape[3]):
+            return module
+    raise UserError(f"{encoder.spec.arch} has no feature map to draw; try a larger --cropsize")
+
+
+def overlay(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    from pytorch_grad_cam.utils.image import show_cam_on_image
+
+    return show_cam_on_image(image.astype(np.float32) / 255, heat, use_rgb=True)
+
+
+def output_paths(images: Sequence[Path], folder: Path) -> list[Path]:
+    """Return `STEM.cam.png` for each image; equal stems are numbered, and no input is replaced."""
+    inputs = {image.resolve() for image in images}
+    taken: set[str] = set()
+    paths = []
+    for image in images:
+        name, number = f"{image.stem}.cam.png", 1
+        while name.casefold() in taken or (folder / name).resolve() in inputs:
+            number += 1
+            name = f"{image.stem}-{number}.cam.png"
+        taken.add(name.casefold())  # some file systems ignore case
+        paths.append(folder / name)
+    return paths
+
+
+def read_image(path: Path) -> np.ndarray:
+    try:
+        return decode(path.read_bytes())
+    except UnreadableImage as error:
+        raise UserError(f"{path} is not a readable image ({error}); leave it out") from error
