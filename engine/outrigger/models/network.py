@@ -50,7 +50,10 @@ class Network(nn.Module):
 
     def embed(self, view: Tensor) -> Tensor:
         """Embed one uint8 view, `(batch, H, W, 3)`, as fp32 `(batch, dim)`."""
+        return F.normalize(self.predictor(self.projector(self.features(view))).float(), dim=1)
+
+    def features(self, view: Tensor) -> Tensor:
+        """The encoder's pooled `(batch, width)` output for one uint8 view, in its own precision."""
         # The permutation leaves the pixels channels-last, which convolutions run fastest on.
         pixels = torch.addcmul(self.shift, view.permute(0, 3, 1, 2), self.scale)
-        features = self.encoder(pixels.to(self.compute_dtype))
-        return F.normalize(self.predictor(self.projector(features)).float(), dim=1)
+        return self.encoder(pixels.to(self.compute_dtype))

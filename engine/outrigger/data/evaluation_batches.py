@@ -1,0 +1,124 @@
+"""Batches of chosen samples, one crop each. A corrupt sample is left out, never replaced."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from outrigger.data.dataset import Dataset
+from outrigger.data.decoding import Source
+from outrigger.data.views import View, prepare_worker, render
+from outrigger_data.errors import UserError
+from outrigger_data.images import UnreadableImage
+
+
+@dataclass(frozen=True)
+class CentreCrop:
+    """torchvision's `Resize(int(size / crop_pct))`, then `CenterCrop(size)`."""
+
+    size: int
+    crop_pct: float
+
+    def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
+        pixels, _ = Source(encoded).decode()
+        short = int(self.size / self.crop_pct)
+        spans = []
+        for side in pixels.shape[:2]:
+            resized = int(short * side / min(pixels.shape[:2]))
+            start = round((resized - self.size) / 2)
+            spans.append((start * side / resized, (start + self.size) * side / resized))
+        (top, bottom), (left, right) = spans
+        # Resizing only the box keeps a very long image from growing to gigabytes first.
+        box = left, top, right, bottom
+        image = Image.fromarray(pixels).resize((self.size,) * 2, Image.Resampling.BILINEAR, box)
+        return np.asarray(image)
+
+
+@dataclass(frozen=True)
+class RandomCrop:
+    """torchvision's `RandomResizedCrop(size)`, then a flip with p 0.5."""
+
+    size: int
+
+    def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
+        return render([encoded], [View(self.size, (0.08, 1))], seed)[0]
+
+
+class Request(NamedTuple):
+    positions: Sequence[int]
+    epoch: int = 0
+
+
+class Crops(NamedTuple):
+    pixels: Tensor
+    """uint8 `(rows, size, size, 3)`: the sound samples, then black rows."""
+    positions: list[int]
+    """Of the sound samples."""
+    corrupt: dict[int, str]
+    """What to say about each of the others, by position."""
+
+
+@dataclass
+class CropReader(torch.utils.data.Dataset[Crops | UserError]):
+    """Every batch has `rows` rows, so the encoder sees one shape and every rank has work."""
+
+    data: Dataset
+    crop: CentreCrop | RandomCrop
+    rows: int
+
+    @contextmanager
+    def batches(
+        self, requests: Iterable[Request], workers: int, device: torch.device
+    ) -> Iterator[Iterator[Crops]]:
+        """Start the workers, and give a batch on `device` for each request."""
+        answers = iter(
+            DataLoader(
+                self,
+                batch_size=None,
+                sampler=requests,
+                num_workers=workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_start_worker,
+                generator=torch.Generator(),  # or it would take a seed from the global one
+            )
+        )
+        try:
+            yield (_received(answer, device) for answer in answers)
+        finally:
+            if workers:
+                answers._shutdown_workers()  # type: ignore[attr-defined]
+
+    def __getitem__(self, request: Request) -> Crops | UserError:
+        try:
+            return self._read(request)
+        except (UserError, OSError) as error:
+            # Returned, because PyTorch would put the worker's traceback into a raised message.
+            return UserError(str(error))
+
+    def _read(self, request: Request) -> Crops:
+        pixels = np.zeros((self.rows, self.crop.size, self.crop.size, 3), np.uint8)
+        crops = Crops(torch.from_numpy(pixels), [], {})
+        for position in map(int, request.positions):
+            seed = request.epoch * len(self.data) + position
+            try:
+                pixels[len(crops.positions)] = self.crop(self.data.read(position).images[0], seed)
+                crops.positions.append(position)
+            except UnreadableImage as error:
+                crops.corrupt[position] = f"{self.data.name(position)} is corrupt ({error})"
+        return crops
+
+
+def _received(answer: Crops | UserError, device: torch.device) -> Crops:
+    if isinstance(answer, UserError):
+        raise answer
+    return answer._replace(pixels=answer.pixels.to(device, non_blocking=True))
+
+
+def _start_worker(_: int) -> None:
+    prepare_worker()
