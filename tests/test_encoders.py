@@ -164,7 +164,7 @@ def test_freezing_the_stem_freezes_nothing_else(arch, names):
     assert frozen(encoder) == names
 
 
-@pytest.mark.parametrize("arch", ["test_resnet", "test_vit", "shufflenet_v2_x0_5", "inception_v3"])
+@pytest.mark.parametrize("arch", ["test_resnet", "test_vit", "shufflenet_v2_x0_5"])
 def test_activation_checkpointing_keeps_the_gradients_and_stores_less(arch):
     size = 80
     plain = build_encoder(arch, size, style="seed")

@@ -27,10 +27,10 @@ from weight_samples import (
     moco_networks,
     noise,
     probe_images,
+    published,
     reference_error,
     reference_values,
     trained,
-    write_published,
     write_run,
     write_timm_folder,
 )
@@ -49,7 +49,8 @@ def no_gradients():
 def test_a_published_layout_is_recognised_and_gives_its_authors_output(
     tmp_path, name, arch, stride
 ):
-    encoder = load_model(str(write_published(name, tmp_path)), output_stride=stride)
+    with published(name, tmp_path) as path:
+        encoder = load_model(path, output_stride=stride)
     assert encoder.spec.arch == arch
     assert reference_error(name, encoder.module(probe_images())) < 1e-4
 
@@ -66,7 +67,8 @@ def test_a_published_training_checkpoint_brings_its_heads_and_teacher(tmp_path, 
         return Network(encoder, projector, predictor).eval()
 
     student, teacher = network(True), network(False)
-    line = load_pretrained(str(write_published(name, tmp_path)), arch, student, teacher)
+    with published(name, tmp_path) as path:
+        line = load_pretrained(path, arch, student, teacher)
     assert line.startswith("loaded encoder, projector, predictor, teacher from")
     assert reference_error(name, student.encoder(probe_images())) < 1e-4
     for tensor, key in [
@@ -111,8 +113,12 @@ def test_timm_weights_bring_their_normalisation_and_start_the_teacher(tmp_path):
     )
 
 
-def test_positions_follow_the_crop_size_as_timm_resamples_them(tmp_path):
-    write_timm_folder(tmp_path, "test_vit")
+@pytest.mark.parametrize(
+    ("arch", "arguments"),
+    [("test_vit", {}), ("swin_tiny_patch4_window7_224", {"embed_dim": 24, "depths": [2] * 4})],
+)
+def test_positions_follow_the_crop_size_as_timm_resamples_them(tmp_path, arch, arguments):
+    write_timm_folder(tmp_path, arch, **arguments)
     expected = timm.create_model(
         f"local-dir:{tmp_path}", pretrained=True, img_size=64, num_classes=0
     )

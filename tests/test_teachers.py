@@ -17,9 +17,9 @@ from weight_samples import (
     layout,
     moco_networks,
     probe_images,
+    published,
     reference_error,
     trained,
-    write_published,
     write_run,
     write_timm_folder,
 )
@@ -49,9 +49,8 @@ def view(size):
 def test_a_published_teacher_is_recognised_and_gives_its_authors_output(
     tmp_path, name, family, arch
 ):
-    path = write_published(name, tmp_path)
-    teacher = load(path)
-    path.unlink()
+    with published(name, tmp_path) as path:
+        teacher = load(path)
     network = teacher.network
     assert (teacher.family, teacher.arch, teacher.dim) == (family, arch, 128)
     assert not any(m.training for m in network.modules())

@@ -1,5 +1,6 @@
 """Stand-ins for published checkpoints and for our own, for the tests of `outrigger.models`."""
 
+import contextlib
 import functools
 import json
 import math
@@ -36,12 +37,15 @@ def layout(name):
     return json.loads((LAYOUTS / f"{name}.json").read_text())
 
 
-def write_published(name, folder):
+@contextlib.contextmanager
+def published(name, folder):
+    """Yield the path of a file with a published layout, and remove it: they are large."""
     described = layout(name)
     tensors = {key: reference_values(key, shape) for key, shape in described["tensors"].items()}
     path = folder / f"{name}.pth.tar"
     torch.save({described["wrapped_in"]: tensors} if described["wrapped_in"] else tensors, path)
-    return path
+    yield str(path)
+    path.unlink()
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def model_card(
             f'model.set_submodule("{classifier}", torch.nn.Identity())',
             'model.load_state_dict(torch.load("THIS_FOLDER/model.pth"))',
         ]
-    network = "moving teacher" if provenance["teacher"] else "encoder"
+    source = provenance["source"] + (", moving teacher" if provenance["teacher"] else "")
     lines = [
         "---",
         f"library_name: {call.library}",
@@ -50,11 +50,11 @@ def model_card(
         "",
         f"# {spec.arch}",
         "",
-        f"An image encoder without a classifier, exported by Outrigger: the {network} of this "
-        f"source: {provenance['source']}.",
+        "An image encoder without a classifier, exported by Outrigger.",
         "",
         "| | |",
         "|---|---|",
+        f"| Source | {source} |",
         f"| Input | RGB in [0, 1], {spec.cropsize} × {spec.cropsize} px |",
         f"| Mean | {list(spec.mean)} |",
         f"| Standard deviation | {list(spec.std)} |",

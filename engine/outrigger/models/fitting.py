@@ -2,6 +2,7 @@
 
 import re
 import sys
+import warnings
 from dataclasses import replace
 
 import torch
@@ -69,7 +70,8 @@ def resampled(module: nn.Module, tensors: Tensors, keys: list[str]) -> Tensors:
     """Return the position tables `keys` at the module's size, or none if timm cannot do that."""
     try:
         convert = sys.modules[type(module).__module__].checkpoint_filter_fn
-        converted = convert({key: value.float() for key, value in tensors.items()}, module)
+        with warnings.catch_warnings(action="ignore"):  # about timm's own indexing
+            converted = convert({key: value.float() for key, value in tensors.items()}, module)
         return {key: converted[key] for key in keys}
     except (AttributeError, KeyError, *REFUSALS):
         return {}
