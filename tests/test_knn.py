@@ -167,7 +167,11 @@ def test_sets_that_cannot_give_a_score_are_refused(tmp_path, train, val, message
 def test_the_centre_crop_is_torchvisions(shape, size, crop_pct, resized):
     encoded = png(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
     oracle = transforms.Compose([transforms.Resize(resized), transforms.CenterCrop(size)])
-    expected = np.asarray(oracle(Image.open(io.BytesIO(encoded)))).astype(int)
-    difference = np.abs(CentreCrop(size, crop_pct)(encoded, 0) - expected)
-    assert difference.max() <= 1
-    assert difference.mean() < 0.01
+    expected = np.asarray(oracle(Image.open(io.BytesIO(encoded))))
+    assert np.array_equal(CentreCrop(size, crop_pct)(encoded, 0), expected)
+
+
+def test_the_centre_of_a_thin_strip_is_found_without_resizing_all_of_it():
+    strip = np.zeros((1, 2_000_001, 3), np.uint8)  # 500 GB at 256 px
+    strip[:, 999_999:1_000_002] = 200
+    assert np.all(CentreCrop(224, 0.875)(png(strip), 0) == 200)

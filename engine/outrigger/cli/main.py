@@ -12,6 +12,8 @@ COMMANDS = {
     "shard": "turn images into WebDataset shards",
     "inspect": "count, verify and preview a sharded data set",
     "train": "pretrain on this machine",
+    "eval": "score an encoder by nearest neighbours or a linear probe",
+    "embed": "write an encoder's features of a data set, for search or clustering",
     "export": "write a trained encoder for timm or torchvision",
     "visualize": "draw an encoder's activation maps over images",
 }

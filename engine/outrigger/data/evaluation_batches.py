@@ -17,6 +17,8 @@ from outrigger.data.views import View, prepare_worker, render
 from outrigger_data.errors import UserError
 from outrigger_data.images import UnreadableImage
 
+LONGEST_ASPECT = 32
+
 
 @dataclass(frozen=True)
 class CentreCrop:
@@ -28,16 +30,19 @@ class CentreCrop:
     def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
         pixels, _ = Source(encoded).decode()
         short = int(self.size / self.crop_pct)
-        spans = []
-        for side in pixels.shape[:2]:
+        spans, lengths, starts = [], [], []
+        for side in pixels.shape[1::-1]:
             resized = int(short * side / min(pixels.shape[:2]))
-            start = round((resized - self.size) / 2)
-            spans.append((start * side / resized, (start + self.size) * side / resized))
-        (top, bottom), (left, right) = spans
-        # Resizing only the box keeps a very long image from growing to gigabytes first.
-        box = left, top, right, bottom
-        image = Image.fromarray(pixels).resize((self.size,) * 2, Image.Resampling.BILINEAR, box)
-        return np.asarray(image)
+            # A thin strip would grow to gigabytes, so only the middle of one is resized.
+            skipped = max(0, resized - LONGEST_ASPECT * short) // 2
+            spans.append((skipped * side / resized, (resized - skipped) * side / resized))
+            lengths.append(resized - 2 * skipped)
+            starts.append(round((resized - self.size) / 2) - skipped)
+        (x0, x1), (y0, y1) = spans
+        (width, height), (left, top) = lengths, starts
+        image = Image.fromarray(pixels)
+        image = image.resize((width, height), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+        return np.asarray(image.crop((left, top, left + self.size, top + self.size)))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The classes of a data set. Each folder numbers its own, so only names can be compared."""
 
+import logging
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from torch import Tensor
 from outrigger.data.dataset import Dataset
 from outrigger_data.errors import UserError
 from outrigger_data.index import NO_LABEL
+
+log = logging.getLogger(__name__)
 
 
 class Labels(NamedTuple):
@@ -76,6 +79,13 @@ def match_classes(train: Dataset, val: Dataset) -> list[str]:
             "would score 100; shard the folder whose subfolders are the classes"
         )
     return read_labels(train).classes
+
+
+def warn_of_overlap(train: Dataset, val: Dataset) -> None:
+    """Warn where a validation folder is also a training folder, or a copy of one."""
+    for index in val.indexes:
+        if any(index.shards == other.shards for other in train.indexes):
+            log.warning("the images of %s are in both sets, so the score is too high", index.folder)
 
 
 def _folders(data: Dataset) -> str:

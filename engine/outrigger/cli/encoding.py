@@ -1,0 +1,119 @@
+"""What `eval` and `embed` share: the flags that say how to encode, and starting the ranks."""
+
+import os
+import sys
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from outrigger.cli.export import add_model_arguments
+from outrigger.cli.parser import Parser
+from outrigger_data.arguments import integer
+from outrigger_data.errors import UserError
+
+if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
+    from outrigger.evaluation.frozen import FrozenEncoder
+
+MOST_DEFAULT_WORKERS = 16
+
+
+def positive(most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < float(text) <= most:
+            raise ArgumentTypeError(f"{text} should be above 0 and at most {most:g}")
+        return float(text)
+
+    return number
+
+
+def add_encoding_arguments(parser: Parser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--crop-pct",
+        "--crop_pct",
+        type=positive(1),
+        default=0.875,
+        metavar="SHARE",
+        help="the centre crop's share of the short side (default: 0.875)",
+    )
+    parser.add_argument(
+        "-b",
+        "--batch-size",
+        "--batch_size",
+        type=integer(1),
+        default=256,
+        metavar="N",
+        help="images that a rank encodes at once (default: 256)",
+    )
+    parser.add_argument(
+        "-j",
+        "--workers",
+        type=integer(0),
+        metavar="N",
+        help="decoding processes for each rank (default: its cores, up to 16; 1 without a GPU)",
+    )
+    parser.add_argument(
+        "--ranks", type=integer(1), metavar="N", help="default: every GPU, else one CPU rank"
+    )
+
+
+def run_on_ranks(argv: list[str], ranks: int | None, work: Callable[[], str]) -> int:
+    """Run `outrigger ARGV` on the ranks. Standard output gets rank 0's result and nothing else."""
+    import torch
+
+    from outrigger.runtime import collectives, job, launcher, logs
+
+    def work_as_rank() -> None:
+        if ranks not in (None, collectives.world_size()):
+            raise UserError(
+                f"--ranks {ranks}, but the launcher started {collectives.world_size()}; "
+                "leave --ranks out"
+            )
+        try:
+            result = work()
+        except torch.OutOfMemoryError as error:  # the job's own advice is about training
+            raise UserError(
+                f"rank {collectives.rank()} ran out of memory; use a smaller --batch-size"
+            ) from error
+        if collectives.rank() == 0:
+            print(result, file=stdout, flush=True)
+
+    if not job.is_launched():
+        if (ranks or (torch.cuda.device_count() if collectives.uses_gpu() else 1)) > 1:
+            return launcher.launch(["-m", "outrigger", *argv], ranks)
+        # This process can be the only rank, which saves importing everything again.
+        os.environ.update(launcher.rank_environment(0, 1, launcher.free_port()))
+    stdout, logs.console.file = sys.stdout, sys.stderr
+    return job.run_rank(work_as_rank)
+
+
+def load_encoder(args: Namespace, batch_size: int) -> tuple["FrozenEncoder", dict[str, Any]]:
+    """Return MODEL on this rank's device, and the facts that decide its features."""
+    from outrigger.evaluation.frozen import FrozenEncoder
+    from outrigger.models.network import Network
+    from outrigger.models.sources import load_model
+    from outrigger.models.weight_files import without_secrets
+    from outrigger.runtime import collectives, job
+
+    encoder = load_model(
+        args.model,
+        arch=args.arch,
+        output_stride=args.output_stride,
+        cropsize=args.cropsize,
+        teacher=args.teacher,
+    )
+    network = Network(encoder).to(collectives.device()).eval().requires_grad_(False)
+    # A run that is still training may have saved between one rank's reading and another's.
+    collectives.copy_from_first_rank(network.state_dict().values())
+    workers = args.workers
+    if workers is None:
+        workers = min(job.cores_per_rank(), MOST_DEFAULT_WORKERS) if collectives.uses_gpu() else 1
+    about = {
+        "model": without_secrets(args.model),
+        "arch": encoder.spec.arch,
+        "teacher": args.teacher,
+        "output_stride": encoder.spec.output_stride,
+        "cropsize": encoder.spec.cropsize,
+        "crop_pct": args.crop_pct,
+    }
+    return FrozenEncoder(network, args.crop_pct, batch_size, workers), about
