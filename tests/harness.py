@@ -101,7 +101,7 @@ def run_loop(method, batches):
     trainer, steps = make_trainer(method, len(batches)), range(len(batches))
     method.settings.output_dir.mkdir(parents=True, exist_ok=True)
     own = (Batch(own_rows(trainer, views), []) for views in batches)
-    reporter = Reporter(method.settings, trainer.layout, trainer.length, steps)
+    reporter = Reporter(trainer, steps)
     with closing(trainer.engine), reporter:
         run_steps(trainer, steps, own, reporter, Saver(trainer, {}))
     return Result.read(method.settings.output_dir)

@@ -132,6 +132,23 @@ class Settings(BaseModel):
         may_change=True,
     )
 
+    val_data: FullPath | None = setting(
+        "labelled shards for a kNN score during the run", None, may_change=True
+    )
+    eval_every: int | None = setting(
+        "steps between kNN scores (default: a twentieth of the run, and at least an epoch)",
+        None,
+        may_change=True,
+        gt=0,
+    )
+    crop_pct: float = setting(
+        "share of the short side that the kNN score's centre crop keeps",
+        0.875,
+        may_change=True,
+        gt=0,
+        le=1,
+    )
+
     @model_validator(mode="before")
     @classmethod
     def _start_from_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -141,6 +158,12 @@ class Settings(BaseModel):
     def _has_one_length(self) -> Self:
         if (self.epochs is None) == (self.iters is None):
             raise ValueError("give the run's length as either --epochs or --iters, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _has_data_to_evaluate(self) -> Self:
+        if self.eval_every and not self.val_data:
+            raise ValueError("--eval-every needs --val-data")
         return self
 
     @property

@@ -76,7 +76,7 @@ class Dataset:
         return f"sample {row['key'].decode()} of {tar}"
 
     def read(self, position: int) -> Record:
-        """Read exactly the bytes of one sample's images. Raises `UnreadableImage` if they rotted."""
+        """Read just the bytes of one sample's images. Raises `UnreadableImage` if they rotted."""
         number, tar, row = self._locate(position)
         images = []
         with tar.open("rb", buffering=0) as file:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """Micro-batch j is rows j·b to (j+1)·b of the step's batch, divided among the ranks in order."""
+    """Micro-batch j is rows j·b to (j+1)·b of the batch, divided among the ranks in order."""
 
     per_rank: int
     micro_batches: int

@@ -5,7 +5,7 @@ for each row of the effective batch. A lane moves forward through its stretch, s
 windows. What the lanes leave at the end of the sequence is that epoch's remainder.
 
 Checkpoints record `VERSION`: any change to the order needs a new one, with this one kept. That is
-also why the randomness is a hash of our own, and not a library's generator, whose stream may change.
+also why the randomness is a hash of our own, since a library's generator may change its stream.
 """
 
 from collections.abc import Sequence

@@ -23,9 +23,7 @@ from outrigger_data.images import UnreadableImage, decode
 
 def require_grad_cam() -> None:
     if find_spec("pytorch_grad_cam") is None:
-        raise UserError(
-            "heat maps need the grad-cam library; pip install 'outrigger-ssl[visualize]'"
-        )
+        raise UserError("heat maps need the grad-cam library; run `pip install grad-cam`")
 
 
 class ActivationMaps:

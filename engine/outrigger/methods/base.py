@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from outrigger import settings as shared
@@ -30,6 +31,7 @@ class Method(ABC, Generic[S]):
     data_kind: ClassVar[str] = "images"
     teacher_moves: ClassVar[bool] = True
     """Whether the teacher is a moving average of the student, or frozen."""
+    score_name: ClassVar[str] = "accuracy"
 
     def __init__(self, settings: S, student: Network, teacher: Network) -> None:
         self.settings = settings
@@ -61,6 +63,18 @@ class Method(ABC, Generic[S]):
         `keys` is `(batch, views, dim)` for the whole effective batch, and `keys[rows]` are the
         keys of the queries' own samples. Both are fp32 unit vectors.
         """
+
+    @abstractmethod
+    def chance_loss(self) -> float:
+        """Return the loss of a student that cannot tell any candidates apart."""
+
+    def score(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        """Return how well the student does, for the log. The arguments are those of `loss`.
+
+        By default: the share of first views whose nearest second-view key is their own.
+        """
+        nearest = (queries[:, 0] @ keys[:, 1].T).argmax(dim=1)
+        return (nearest == torch.arange(rows.start, rows.stop, device=keys.device)).float().mean()
 
     def remember(self, keys: Tensor) -> None:
         """Update `state` from the whole batch's keys, once after each update that is applied."""

@@ -1,6 +1,7 @@
 """MoCo v3 (Chen, Xie and He, ICCV 2021): each view picks out the other view of its image."""
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -77,6 +78,9 @@ class MomentumContrast(Method[S]):
         own = torch.arange(rows.start, rows.stop, device=queries.device)
         return 2 * temperature * F.cross_entropy(queries @ keys.T / temperature, own)
 
+    def chance_contrast(self) -> float:
+        return 2 * self.settings.moco_t * math.log(self.settings.effective_batch)
+
 
 class MoCoV3(MomentumContrast[MoCoSettings]):
     Settings = MoCoSettings
@@ -93,3 +97,6 @@ class MoCoV3(MomentumContrast[MoCoSettings]):
     def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
         (q1, q2), (k1, k2) = queries.unbind(1), keys.unbind(1)
         return self.contrast(q1, k2, rows) + self.contrast(q2, k1, rows)
+
+    def chance_loss(self) -> float:
+        return 2 * self.chance_contrast()

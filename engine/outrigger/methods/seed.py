@@ -80,6 +80,7 @@ class Student(Network):
 class Seed(Method[SeedSettings]):
     Settings = SeedSettings
     teacher_moves = False
+    score_name = "agreement"
 
     @classmethod
     def build(cls, settings: SeedSettings) -> Self:
@@ -147,6 +148,13 @@ class Seed(Method[SeedSettings]):
             for name, views in zip(self.queues, (slice(0, 1), slice(1, None)), strict=False)
         ]
         return torch.stack(terms).sum()
+
+    def chance_loss(self) -> float:
+        return len(self.queues) * math.log(self.settings.queue + 1)
+
+    def score(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        """Return the mean cosine between the student's and the teacher's embedding of a view."""
+        return (queries[:, 0] * keys[rows, 0]).sum(dim=1).mean()
 
     def remember(self, keys: Tensor) -> None:
         """Replace the oldest entries. Of the small patches, only each image's first is kept."""

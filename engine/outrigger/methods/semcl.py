@@ -1,5 +1,6 @@
 """SemCL (Quan, Hirano and Yamakawa, ICCV 2023): a region is contrasted with its surroundings."""
 
+import math
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -70,3 +71,12 @@ class SemCL(MomentumContrast[SemCLSettings]):
         candidates = torch.cat([positives[:, None], negatives], dim=1)
         logits = torch.einsum("rd,rcd->rc", queries, candidates) / self.settings.moco_t
         return -F.log_softmax(logits, dim=1)[:, 0].mean()
+
+    def chance_loss(self) -> float:
+        return 6 * (math.log(4) if self.settings.loss_mode == "paired" else self.chance_contrast())
+
+    def score(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+        if self.settings.loss_mode != "paired":
+            return super().score(queries, keys, rows)
+        similarities = torch.einsum("rd,rcd->rc", queries[:, 0], keys[rows])
+        return (similarities[:, 1] > similarities[:, 3:].amax(dim=1)).float().mean()

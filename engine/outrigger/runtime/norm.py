@@ -16,6 +16,8 @@ from outrigger_data.errors import UserError
 class BatchNorm(nn.Module):
     """Stands in for a BatchNorm module, with the same tensors under the same names."""
 
+    weight: nn.Parameter | None
+    bias: nn.Parameter | None
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
@@ -91,8 +93,8 @@ class _AcrossRanks(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         # The fp32 scratch tensors make the kernel return fp32 statistics for half-precision input.
-        scratch = running_mean.new_zeros(2, len(running_mean)).unbind()
-        local = torch.batch_norm_update_stats(x, *scratch, 0.0)
+        scratch = running_mean.new_zeros(2, len(running_mean))
+        local = torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
         # Means and variances are combined, since sums of squares cancel badly.
         means, variances = collectives.all_gather(torch.stack(local)).unbind(1)
         between, mean = torch.var_mean(means, dim=0, correction=0)

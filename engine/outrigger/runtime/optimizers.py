@@ -47,7 +47,7 @@ class Lars(Sgd):
         self.partitioned = partitioned
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         # Stage 3 hands over one sub-group at a time.
         handed = {master for master in self.param_groups[0]["params"] if master.grad is not None}
         if matrices := [fragment for fragment in self.matrices if fragment.master in handed]:
@@ -87,6 +87,5 @@ def squared_norms(tensors: list[Tensor]) -> Tensor:
     """Return the fp32 sum of squares of each tensor, as `(tensors,)`."""
     if tensors[0].is_cpu:
         # PyTorch's CPU norm adds up in one pass, and is off by 1e-3 on the heads' largest matrix.
-        flat = [tensor.reshape(-1).float() for tensor in tensors]
-        return torch.stack([torch.dot(values, values) for values in flat])
+        return torch.stack([tensor.float().square().sum() for tensor in tensors])
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square()

@@ -14,7 +14,7 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: bool) -> dict[str, Te
     The originals are the parameters, and those buffers of a checkpoint that were rounded.
     """
     replace_norms(network, sync_bn)
-    network.to(collectives.device(), memory_format=torch.contiguous_format)
+    network.to(collectives.device()).to(memory_format=torch.contiguous_format)
     # Hosts with different CPUs draw slightly different weights from one seed.
     collectives.copy_from_first_rank(network.state_dict().values())
 

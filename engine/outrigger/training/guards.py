@@ -2,7 +2,7 @@
 
 import math
 
-from outrigger.training.reporting import StepRecord
+from outrigger.training.records import StepRecord
 from outrigger_data.errors import UserError
 
 NON_FINITE_STEPS = 10

@@ -6,47 +6,38 @@ import math
 import resource
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 from rich.live import Live
 from rich.text import Text
+from torch.nn import functional as F
 from torch.utils.tensorboard import SummaryWriter
 
-from outrigger.data.layout import BatchLayout
+from outrigger.data.loader import Batch
 from outrigger.runtime import collectives
-from outrigger.runtime.engine import Update
 from outrigger.runtime.logs import console
-from outrigger.settings import Settings
+from outrigger.training.records import StepRecord
 from outrigger.training.run_folder import METRICS
-from outrigger.training.schedules import Length, Rates
+from outrigger.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 RECENT_STEPS = 50
 """Speed, waiting and the time left are averaged over so many steps."""
 
-
-@dataclass(frozen=True)
-class StepRecord:
-    step: int
-    loss: float
-    rates: Rates
-    update: Update
-    substituted: int
-    seconds: float
-    waited: float
-    """The longest that any rank waited for its data."""
+SHEET_SAMPLES = 8
 
 
 class Reporter(ExitStack):
     """Every rank calls it, and rank 0 writes."""
 
-    def __init__(self, settings: Settings, layout: BatchLayout, length: Length, steps: range):
+    def __init__(self, trainer: Trainer, steps: range) -> None:
         super().__init__()
-        self.settings, self.layout, self.length, self.steps = settings, layout, length, steps
+        self.method, self.layout, self.length = trainer.method, trainer.layout, trainer.length
+        self.settings, self.steps = trainer.method.settings, steps
+        self.knn: dict[str, float | None] = {}
         self.writes = collectives.rank() == 0
         self.recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         self.skipped = self.substituted = 0
@@ -56,22 +47,31 @@ class Reporter(ExitStack):
             folder = self.settings.output_dir
             self.metrics = self.enter_context((folder / METRICS).open("a", buffering=1))
             # purge_step hides what an earlier attempt logged after its last checkpoint.
-            board = SummaryWriter(
-                str(folder / "tensorboard"), purge_step=self.steps.start + 1, flush_secs=10
-            )
+            first = self.steps.start and self.steps.start + 1
+            board = SummaryWriter(str(folder / "tensorboard"), purge_step=first, flush_secs=10)
             self.board = self.enter_context(board)
             self.live = Live(console=console, auto_refresh=False, redirect_stdout=False)
             if console.is_terminal:
                 self.enter_context(self.live)
         return self
 
-    def report(self, record: StepRecord, own_keys: list[str]) -> None:
-        keys = {"keys": self._in_batch_order(own_keys)} if self.settings.log_keys else {}
+    def report_knn(self, step: int, top1: float) -> None:
+        """The score goes into the next line of metrics, so the one of step 0 needs its own name."""
+        if self.writes:
+            self.knn["knn_top1" if step else "knn_top1_start"] = _finite(top1)
+            self.board.add_scalar("eval/knn_top1", top1, step)
+            log.info("step %d  kNN top-1 %.1f%%", step, top1)
+
+    def report(self, record: StepRecord, batch: Batch) -> None:
+        keys = {"keys": self._in_batch_order(batch.keys)} if self.settings.log_keys else {}
         if not self.writes:
             return
+        if record.step == self.steps.start + 1:
+            self.board.add_image("views", _sheet(batch.views), record.step, dataformats="HWC")
         values = self._values(record)
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self.metrics.write(json.dumps(finite | keys) + "\n")
+        finite = {name: _finite(value) for name, value in values.items()}
+        self.metrics.write(json.dumps(finite | self.knn | keys) + "\n")
+        self.knn.clear()
         for name, value in finite.items():
             if value is not None and name != "step":
                 self.board.add_scalar(f"train/{name}", value, record.step)
@@ -93,6 +93,10 @@ class Reporter(ExitStack):
             "step": record.step,
             "epoch": (record.step - 1) // self.length.steps_per_epoch + 1,
             "loss": record.loss,
+            "chance_loss": self.method.chance_loss(),
+            self.method.score_name: record.score,
+            "spread": record.spread,
+            "dimensions": record.dimensions,
             "lr": record.rates.lr,
             "momentum": record.rates.momentum,
             "teacher_momentum": record.rates.teacher_momentum,
@@ -111,7 +115,8 @@ class Reporter(ExitStack):
         parts = [
             f"step {record.step}/{self.length.steps}",
             f"epoch {epoch}/{math.ceil(self.length.epochs)}",
-            f"loss {record.loss:.4f}",
+            f"loss {record.loss:.4f} (chance {self.method.chance_loss():.2f})",
+            f"{self.method.score_name} {record.score:.2f}",
             f"lr {record.rates.lr:.2e}",
             f"{self.layout.effective / seconds:.0f} images/s",
             f"data wait {min(waited / seconds, 1.0):.0%}",
@@ -124,6 +129,22 @@ class Reporter(ExitStack):
         keys = [key for theirs in collectives.all_gather_objects(own_keys) for key in theirs]
         places = torch.arange(len(keys)).view(self.layout.ranks, -1)
         return [keys[place] for place in self.layout.in_batch_order(places).tolist()]
+
+
+def _finite(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
+
+
+def _sheet(views: list[torch.Tensor]) -> torch.Tensor:
+    """Lay out the first samples' views as `(H, W, 3)`: a row for each view."""
+    side = max(view.shape[1] for view in views) + 2
+    rows = []
+    for view in views:
+        margin = side - view.shape[1]
+        tiles = F.pad(view[:SHEET_SAMPLES].cpu(), (0, 0, 0, margin, 0, margin), value=255)
+        rows.append(torch.cat(tiles.unbind(), dim=1))
+    return torch.cat(rows)
 
 
 def _peak_memory() -> int:

@@ -19,7 +19,9 @@ from outrigger.runtime import collectives, job, logs
 from outrigger.runtime.config import Placement, place
 from outrigger.settings import Settings
 from outrigger.training import resuming, run_folder
+from outrigger.training.curves import draw_curves
 from outrigger.training.loop import run_steps
+from outrigger.training.monitor import KnnMonitor
 from outrigger.training.reporting import Reporter
 from outrigger.training.saving import Saver
 from outrigger.training.schedules import Length
@@ -66,16 +68,22 @@ def train(settings: Settings) -> None:
         # The workers start here, so that they fill their queues while the engine is built.
         loader = Loader(data, order, method.views(settings), placement.layout, rank)
         batches = stack.enter_context(loader.batches(steps, settings.workers or 0, device))
-        trainer, start = _start(method, placement, length, checkpoint)
+        start = _load_weights(method, checkpoint)
+        monitor = KnnMonitor(method, data, length) if settings.val_data else None
+        trainer = Trainer(method, placement, length)
         stack.enter_context(closing(trainer.engine))
+        if checkpoint:
+            resuming.load_optimizer(checkpoint, trainer.engine)
 
         collectives.barrier()  # no rank has found a mistake, so the folder may now change
         if rank == 0:
             run_folder.begin(settings, placement.config, checkpoint)
         stack.enter_context(logs.writing_to(settings.output_dir / run_folder.LOG, rank))
-        summarise(trainer, data, start)
-        with Reporter(settings, placement.layout, length, steps) as reporter:
-            run_steps(trainer, steps, batches, reporter, Saver(trainer, identity))
+        summarise(trainer, data, start, monitor)
+        with Reporter(trainer, steps) as reporter:
+            run_steps(trainer, steps, batches, reporter, Saver(trainer, identity), monitor)
+        if rank == 0:
+            draw_curves(settings.output_dir)
         if steps.stop < total:
             log.info("paused after step %d; `--resume auto` continues the run", steps.stop)
         else:
@@ -109,18 +117,13 @@ def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:
         raise UserError("BatchNorm would see one sample at a time; raise --batch-size")
 
 
-def _start(
-    method: Method[Any], placement: Placement, length: Length, checkpoint: Checkpoint | None
-) -> tuple[Trainer, str]:
-    """Return the trainer at its first step, and a line on where its weights came from."""
-    settings, start = method.settings, "random weights"
+def _load_weights(method: Method[Any], checkpoint: Checkpoint | None) -> str:
+    """Load the weights to start from, and return a line on where they came from."""
+    settings = method.settings
     if checkpoint:
         resuming.load_networks(checkpoint, method)
-        start = f"resumed from {checkpoint.path}"
-    elif settings.pretrained not in (None, "none"):
-        moving = method.teacher if method.teacher_moves else None
-        start = load_pretrained(settings.pretrained, settings.arch, method.student, moving)
-    trainer = Trainer(method, placement, length)
-    if checkpoint:
-        resuming.load_optimizer(checkpoint, trainer.engine)
-    return trainer, start
+        return f"resumed from {checkpoint.path}"
+    if settings.pretrained in (None, "none"):
+        return "random weights"
+    moving = method.teacher if method.teacher_moves else None
+    return load_pretrained(settings.pretrained, settings.arch, method.student, moving)

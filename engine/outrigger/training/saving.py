@@ -37,12 +37,11 @@ class Saver:
         self.saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        return step % (self.settings.save_every or self.trainer.length.steps_per_epoch) == 0
-
-    def is_overdue(self) -> bool:
-        """By this rank's clock, so the ranks must compare their answers."""
-        elapsed = time.monotonic() - self.saved_at
-        return self.settings.save_every is None and elapsed > DEFAULT_INTERVAL_SECONDS
+        """Partly by this rank's clock, so the ranks must compare their answers."""
+        if self.settings.save_every:
+            return step % self.settings.save_every == 0
+        is_late = time.monotonic() - self.saved_at > DEFAULT_INTERVAL_SECONDS
+        return is_late or step % self.trainer.length.steps_per_epoch == 0
 
     def save(self, step: int) -> None:
         """Write aside, then rename: whatever happens, the earlier checkpoints stay whole."""

@@ -10,12 +10,13 @@ from outrigger.data.dataset import Dataset
 from outrigger.runtime import collectives
 from outrigger.runtime.config import is_native
 from outrigger.runtime.logs import console
+from outrigger.training.monitor import KnnMonitor
 from outrigger.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def summarise(trainer: Trainer, data: Dataset, start: str) -> None:
+def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor | None) -> None:
     """Every rank calls this, and rank 0 prints."""
     # A missing hostfile is only a warning to the launcher, so say where the job really runs.
     hosts = Counter(collectives.all_gather_objects(socket.gethostname()))
@@ -39,6 +40,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str) -> None:
         f"{placement.precision}, BatchNorm {'over all ranks' if settings.sync_bn else 'per rank'}",
         "ranks": ", ".join(f"{count} on {host}" for host, count in hosts.items())
         + f" ({device}); loader workers a rank: {settings.workers}",
+        **({"kNN": monitor.describe()} if monitor else {}),
         "run folder": str(settings.output_dir),
     }
     table = Table(show_header=False, box=None, pad_edge=False)

@@ -18,7 +18,10 @@ from outrigger.training.teacher import FrozenTeacher, MovingTeacher
 @dataclass(frozen=True)
 class Outcome:
     loss: Tensor
-    """The mean over this rank's rows."""
+    score: Tensor
+    """Both are means over this rank's rows."""
+    embeddings: Tensor
+    """The student's, of the first view: `(rows, dim)`."""
     rates: Rates
     update: Update
 
@@ -55,18 +58,22 @@ class Trainer:
             keys = torch.cat([self.teacher.network(micro) for micro in micro_batches])
             keys = self.layout.in_batch_order(collectives.all_gather(keys))
 
-        losses = []
+        losses, scores, embeddings = [], [], []
         for micro, rows in zip(micro_batches, self.layout.rows(rank), strict=True):
-            loss = method.loss(self.engine(micro), keys, rows)
+            queries = self.engine(micro)
+            loss = method.loss(queries, keys, rows)
             self.engine.backward(loss)
             losses.append(loss.detach())
+            scores.append(method.score(queries.detach(), keys, rows))
+            embeddings.append(queries.detach()[:, 0])
 
         update = self.engine.update(rates.lr, rates.momentum)
         if update.applied:
             method.remember(keys)
         else:
             _copy(self._statistics_before, to=self._statistics)
-        return Outcome(torch.stack(losses).mean(), rates, update)
+        loss, score = torch.stack(losses).mean(), torch.stack(scores).mean()
+        return Outcome(loss, score, torch.cat(embeddings), rates, update)
 
 
 def _copy(tensors: list[Tensor], to: list[Tensor]) -> None:

@@ -1,0 +1,97 @@
+"""`outrigger demo`: the whole path on generated images, as the commands that a user would type."""
+
+import json
+import os
+import shlex
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from outrigger.cli.main import main as outrigger
+from outrigger.cli.parser import Parser
+from outrigger_data import generated
+from outrigger_data.errors import UserError
+
+# Sized for two CPU cores.
+SMALL = "--ranks 2 --ds-config zero2 --precision fp32 -a test_resnet --cropsize 32 --no-blur -p 20"
+ADAMW = "--optimizer adamw --weight-decay 0.05 --crop-min 0.4 --save-every 1000 --eval-every 1000"
+HEADS = "--moco-dim 32 --moco-mlp-dim 128 --moco-m 0.9 --moco-t 0.2"
+RECIPES = {
+    "mocov3": f"{HEADS} -b 96 --epochs 4 --warmup-epochs 0.5 --lr 0.01",
+    "semcl": f"{HEADS} -b 32 --iters 60 --lr 0.02 --loss-mode mocov3",
+    "seed": "-b 96 --epochs 3 --warmup-epochs 0 --lr 0.01 --queue 1024 --distill-t 0.05",
+}
+
+
+class _StepFailed(Exception):
+    """The command has already said why."""
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        prog="outrigger demo",
+        description="Generate a small image set, shard it, train on two ranks and export.",
+    )
+    parser.add_argument("--method", choices=RECIPES, default="mocov3")
+    parser.add_argument("--output-dir", "--output_dir", type=Path, help="default: runs/demo")
+    options = parser.parse_args(argv)
+    folder = options.output_dir or _unused_folder()
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty; use another --output-dir")
+    if torch.cuda.device_count() == 1:
+        print("Two ranks cannot share this machine's one GPU, so the demo runs on the CPU.")
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    try:
+        _demonstrate(options.method, folder)
+    except _StepFailed:
+        return 1
+    return 0
+
+
+def _unused_folder() -> Path:
+    names = (Path("runs", "demo" if n == 1 else f"demo-{n}") for n in count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _demonstrate(method: str, folder: Path) -> None:
+    images, shards, run = folder / "images", folder / "shards", folder / "run"
+    print(f"The demo's images are generated patterns, not photographs. They go in {images}.")
+    generated.write_classes(images / "val", per_class=100, seed=1)
+    _run("shard", "folder", images / "val", shards / "val")
+    if method == "semcl":
+        generated.write_scenes(images / "train", count=960, seed=0)
+        _run("shard", "masks", images / "train", shards / "train", "--layout", "label-maps")
+    else:
+        generated.write_classes(images / "train", per_class=400, seed=0)
+        _run("shard", "folder", images / "train", shards / "train")
+
+    def train(method: str, *flags: str | Path) -> None:
+        data = ("--data", shards / "train", "--val-data", shards / "val")
+        recipe = f"{SMALL} {ADAMW} {RECIPES[method]}".split()
+        _run("train", "--method", method, *data, *recipe, *flags)
+
+    if method == "seed":
+        print("\nSEED needs a teacher. So that nothing is downloaded, MoCo v3 trains one first.")
+        train("mocov3", "--output-dir", folder / "teacher")
+        train("seed", "--distill", folder / "teacher", "--output-dir", run)
+    else:
+        train(method, "--output-dir", run)
+    _run("export", run, folder / "export")
+
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    before, after = json.loads(lines[0])["knn_top1_start"], json.loads(lines[-1])["knn_top1"]
+    source = f"local-dir:{folder / 'export'}"
+    print(f"\nThe curves are in {run / 'curves.png'}. Load the encoder with")
+    print(f"  timm.create_model({source!r}, pretrained=True)")
+    print(
+        f"kNN top-1 on the generated images: {before:.1f}% before training, {after:.1f}% after "
+        f"(chance: {100 / len(generated.PATTERNS):.1f}%)"
+    )
+
+
+def _run(*command: str | Path) -> None:
+    words = [str(word) for word in command]
+    print(f"\n$ outrigger {shlex.join(words)}", flush=True)
+    if outrigger(words):
+        raise _StepFailed

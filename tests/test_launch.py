@@ -1,0 +1,144 @@
+"""The commands as a user types them: real launchers, real exits, and no process left behind."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from harness import Result
+from outrigger.runtime.launcher import free_port
+from sample_data import write_images
+
+BIN = Path(sys.executable).parent
+SCRIPT = Path(__file__).parents[1] / "launch" / "train.py"
+TINY = "-a test_resnet --cropsize 32 -b 8 --moco-dim 8 --moco-mlp-dim 16 --precision fp32"
+
+
+def alive_in(session):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+@contextmanager
+def started(folder, program, *arguments):
+    """Run a command in a session of its own, so that all that it starts can be found again."""
+    environment = os.environ | {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}:{os.environ['PATH']}"}
+    command = [str(BIN / program), *map(str, arguments)]
+    with (folder / "output").open("w") as output:
+        options = {"cwd": folder, "env": environment, "stdout": output, "stderr": output}
+        process = subprocess.Popen(command, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        for leftover in alive_in(process.pid):
+            leftover.kill()
+
+
+def finish(process, folder):
+    code = process.wait(timeout=400)
+    _, left = psutil.wait_procs(alive_in(process.pid), timeout=15)
+    assert [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []
+    return code, (folder / "output").read_text()
+
+
+def run(folder, program, *arguments):
+    with started(folder, program, *arguments) as process:
+        return finish(process, folder)
+
+
+def wait_for_steps(metrics, steps):
+    deadline = time.monotonic() + 200
+    while not (metrics.exists() and len(metrics.read_bytes().splitlines()) >= steps):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def deepspeed_flags(folder):
+    (folder / "hosts").write_text("localhost slots=2\n")
+    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return ["--hostfile", "hosts", "--no_ssh_check", *address, SCRIPT]
+
+
+@pytest.fixture
+def flags(tmp_path):
+    data = write_images(tmp_path / "my data", [40])
+    return [*TINY.split(), "--data", data, "--output-dir", "run"]
+
+
+def test_the_deepspeed_launcher_trains_and_its_chatter_stays_in_the_log(tmp_path, flags):
+    (tmp_path / "engine.py").write_text("raise ImportError('the user has an engine of their own')")
+    more = ["--iters", 3, "--ds-config", "zero2"]
+    code, output = run(tmp_path, "deepspeed", *deepspeed_flags(tmp_path), *flags, *more)
+    assert code == 0, output
+    assert Result.read(tmp_path / "run").column("step") == [1, 2, 3]
+    assert len(re.findall(r"step 3/3 .*loss .*lr .*images/s .*data wait .*ETA", output)) == 1
+    assert re.search(r"ranks +2 on ", output)
+    assert "untested optimizer" not in output
+    assert "untested optimizer" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_mistake_under_a_launcher_is_one_message_and_no_traceback(tmp_path, flags):
+    code, output = run(tmp_path, "deepspeed", *deepspeed_flags(tmp_path), *flags, "--epohcs", 3)
+    assert code != 0
+    assert output.count("error: unknown flag --epohcs; did you mean --epochs?") == 1
+    assert "Traceback" not in output
+
+
+def test_a_mistake_that_only_one_rank_sees_is_the_only_output(tmp_path, flags):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
+    code, output = run(tmp_path, "outrigger", "train", "--ranks", 2, *flags)
+    assert code == 1
+    assert re.fullmatch(r"error: \S+ already holds a run; .*\n", output)
+
+
+def test_a_killed_rank_ends_the_job(tmp_path, flags):
+    with started(tmp_path, "outrigger", "train", "--ranks", 2, "--iters", 10**6, *flags) as job:
+        wait_for_steps(tmp_path / "run/metrics.jsonl", 1)
+        ranks = {rank.environ()["RANK"]: rank for rank in psutil.Process(job.pid).children()}
+        ranks["1"].send_signal(signal.SIGKILL)
+        code, output = finish(job, tmp_path)
+    assert code != 0
+    assert "rank 1 was ended by SIGKILL" in output
+    assert "Traceback" not in output
+
+
+def test_the_demo_learns_and_its_export_loads_in_plain_timm(tmp_path):
+    import timm
+
+    code, output = run(tmp_path, "outrigger", "demo")
+    assert code == 0, output
+    assert "images are generated" in output
+    before, after = re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups()
+    assert float(after) > float(before) + 10
+    given = json.loads((tmp_path / "runs/demo/run/ds_config.json").read_text())
+    assert given["zero_optimization"]["stage"] == 2
+    assert given["train_batch_size"] == 2 * given["train_micro_batch_size_per_gpu"]
+    exported = timm.create_model(f"local-dir:{tmp_path}/runs/demo/export", pretrained=True)
+    trained = Result.read(tmp_path / "runs/demo/run").tensors()
+    for name, tensor in exported.state_dict().items():
+        assert torch.equal(tensor, trained[f"student.encoder.{name}"])
+
+
+def test_help_imports_no_heavy_library():
+    script = (
+        "import contextlib, sys, outrigger\n"
+        "with contextlib.suppress(SystemExit): outrigger.main(['--help'])\n"
+        "print(sorted({'torch', 'numpy', 'pydantic'} & set(sys.modules)))"
+    )
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
+    assert "train" in output
+    assert output.endswith("[]\n")

@@ -1,0 +1,280 @@
+"""Whole runs from shards, on real ranks: the run folder, resuming, and the options that matter."""
+
+import json
+import math
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from harness import STAGES, Result, change, relative_error, write_config
+from outrigger.checkpoint import checkpoint_folders
+from outrigger.recipes import resolve
+from outrigger_data.errors import UserError
+from sample_data import write_images
+
+SMALL = {"arch": "small_resnet", "cropsize": 16, "batch_size": 12, "iters": 6, "workers": 0}
+HEADS = {"moco_dim": 8, "moco_mlp_dim": 21, "moco_m_cos": True}
+METHODS = {
+    "mocov3": {**HEADS, "warmup_epochs": 0.2, "lr": 10},
+    "semcl": {**HEADS, "lr": 0.05},
+    "seed": {"queue": 50, "lr": 0.05, "distill_t": 0.05, "sync_bn": True},
+}
+
+
+def register_models():
+    """Tiny timm models, registered as a user's own would be."""
+    from timm.models import is_model, register_model, resnet, vision_transformer
+
+    def small_resnet(pretrained=False, **options):
+        shape = {"block": resnet.BasicBlock, "layers": (1, 1, 1, 1), "channels": (8, 8, 8, 9)}
+        return resnet._create_resnet("small_resnet", pretrained, **shape | options)
+
+    def small_vit(pretrained=False, **options):
+        shape = {"patch_size": 8, "embed_dim": 12, "depth": 2, "num_heads": 2, "img_size": 16}
+        shape |= {"drop_path_rate": 0.3, "proj_drop_rate": 0.2}
+        return vision_transformer._create_vision_transformer("small_vit", False, **shape | options)
+
+    for model in (small_resnet, small_vit):
+        if not is_model(model.__name__):
+            register_model(model)
+
+
+def train(values, recipe=None):
+    from outrigger.training import curves, run
+
+    register_models()
+    # Drawing takes longer than these runs do, so only a run that has a recipe file draws.
+    run.draw_curves = curves.draw_curves if recipe else lambda folder: None
+    run.train(resolve(values, recipe))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    return {kind: write_images(folder / kind, [40, 7, 1], kind) for kind in ("images", "pairs")}
+
+
+@pytest.fixture(scope="module")
+def teacher(ranks, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    values = SMALL | METHODS["mocov3"] | {"precision": "fp32", "iters": 2}
+    ranks(1)(train, values | {"data": data["images"], "output_dir": folder})
+    return folder
+
+
+@pytest.fixture
+def run(ranks, data, tmp_path, request):
+    def run(name, size=1, config="zero1", method="mocov3", changes=None, **values):
+        base = SMALL | METHODS[method] | {"method": method, "precision": "fp32"}
+        base["data"] = data["pairs" if method == "semcl" else "images"]
+        base["ds_config"] = write_config(tmp_path, config, **(changes or {}))
+        if method == "seed":
+            base["distill"] = str(request.getfixturevalue("teacher"))
+        ranks(size)(train, base | {"output_dir": tmp_path / name} | values)
+        return Result.read(tmp_path / name)
+
+    return run
+
+
+def assert_identical(actual, expected):
+    for column in ("step", "loss", "lr", "loss_scale", "skipped"):
+        assert actual.column(column) == expected.column(column)
+    torch.testing.assert_close(actual.tensors(), expected.tensors(), rtol=0, atol=0)
+
+
+def assert_close(actual, expected):
+    assert actual.column("loss") == pytest.approx(expected.column("loss"), abs=1e-4)
+    theirs, ours = expected.tensors(), actual.tensors()
+    for part in {name.split(".")[0] for name in theirs}:
+        names = [name for name in theirs if name.startswith(part) and "num_batches" not in name]
+        nothing = dict.fromkeys(names, torch.zeros(()))
+        assert relative_error(change(ours, nothing, names), change(theirs, nothing, names)) < 1e-3
+
+
+@pytest.mark.parametrize("sizes", [[108], [100, 7, 1]])
+def test_keys_and_losses_agree_on_any_ranks_and_workers(run, tmp_path, sizes):
+    values = {"data": write_images(tmp_path / "data", sizes), "log_keys": True, "batch_size": 32}
+    alone = run("alone", 1, "zero0", workers=0, **values)
+    spread = run("spread", 2, "zero2", workers=2, **values)
+    assert spread.column("keys") == alone.column("keys")
+    assert_close(spread, alone)
+    assert alone.column("epoch") == [1, 1, 1, 2, 2, 2]
+    first, second = ({*np.ravel(alone.column("keys")[n : n + 3])} for n in (0, 3))
+    assert len(first) == len(second) == 96
+    assert first != second
+
+
+@pytest.mark.parametrize(
+    ("config", "values"),
+    [
+        ("zero0", {"precision": "fp16", "optimizer": "adamw", "lr": 0.05}),
+        ("zero1", {"method": "seed", "sync_bn": False}),
+        ("zero2", {"precision": "fp16", "batch_size": 6, "grad_accum": 2}),
+        ("zero3", {"precision": "bf16", "method": "semcl", "arch": "small_vit"}),
+        ("zero3_offload", {"stop_grad_conv1": True}),
+    ],
+)
+def test_a_run_resumed_mid_epoch_equals_the_unbroken_one_bit_for_bit(run, config, values):
+    # With this window, the loss scale changes on both sides of the pause.
+    values = values | {"changes": {"fp16": {"loss_scale_window": 2, "initial_scale_power": 6}}}
+    unbroken = run("unbroken", 2, config, **values)
+    assert run("broken", 2, config, stop_after=3, **values).checkpoint.step == 3
+    assert_identical(run("broken", 2, config, resume="auto", **values), unbroken)
+    assert len(set(unbroken.column("loss_scale"))) > (values.get("precision") == "fp16")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_resumes_on_other_ranks_and_stages(run, method):
+    unbroken = run("unbroken", 1, "zero0", method)
+    run("moved", 2, "zero3", method, stop_after=2)
+    run("moved", 1, "zero0", method, stop_after=3, resume="auto")
+    assert_close(run("moved", 2, "zero2", method, resume="auto"), unbroken)
+
+
+def test_a_queue_of_100_with_a_batch_of_32_survives_other_ranks(run, teacher):
+    values = {"method": "seed", "queue": 100, "batch_size": 32, "iters": 5}
+    unbroken = run("unbroken", 1, **values)
+    run("moved", 2, stop_after=3, **values)
+    moved = run("moved", 1, "zero3", resume="auto", **values)
+    assert moved.tensors()["method.oldest"] == 60
+    torch.testing.assert_close(moved.tensors()["method.queue"], unbroken.tensors()["method.queue"])
+    assert not any(name.startswith("teacher") for name in moved.tensors())
+
+
+def test_the_queue_moves_once_an_update_whatever_the_accumulation(run):
+    whole = run("whole", 1, method="seed", iters=2).tensors()
+    split = run("split", 2, method="seed", iters=2, batch_size=4, grad_accum=3).tensors()
+    assert split["method.oldest"] == 24
+    torch.testing.assert_close(split["method.queue"], whole["method.queue"])
+
+
+def test_a_resume_knows_its_teacher_by_content(run, teacher, tmp_path):
+    run("run", method="seed", stop_after=1)
+    other = run("other", iters=1, seed=1).checkpoint.path
+    with pytest.raises(UserError, match=r"the teacher was \S+ and is now"):
+        run("run", method="seed", resume="auto", distill=str(other))
+    moved = shutil.copytree(teacher, tmp_path / "moved")
+    assert run("run", method="seed", resume="auto", distill=str(moved)).checkpoint.step == 6
+
+
+@pytest.mark.parametrize("arch", ["small_resnet", "small_vit"])
+@pytest.mark.parametrize("config", STAGES)
+def test_activation_checkpointing_changes_neither_update_nor_statistics(run, config, arch):
+    plain = run("plain", 2, config, arch=arch, iters=2)
+    saving = run("saving", 2, config, arch=arch, iters=2, activation_checkpointing=True)
+    torch.testing.assert_close(saving.tensors(), plain.tensors(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("config", STAGES)
+def test_stop_grad_conv1_really_freezes(run, config):
+    values = {"method": "semcl", "iters": 2, "precision": "bf16", "stop_grad_conv1": True}
+    start = run("start", 1, lr=0, **values | {"iters": 1, "precision": "fp32"}).tensors()
+    end = run("end", 2, config, **values).tensors()
+    assert torch.equal(end["student.encoder.conv1.weight"], start["student.encoder.conv1.weight"])
+    assert not torch.equal(end["student.encoder.bn1.bias"], start["student.encoder.bn1.bias"])
+
+
+@pytest.mark.parametrize("config", STAGES)
+def test_the_knn_score_leaves_the_training_alone(run, data, config):
+    values = {"iters": 3, "arch": "small_vit" if config == "zero3" else "small_resnet"}
+    watched = run("watched", 2, config, val_data=data["images"], eval_every=2, **values)
+    assert_identical(watched, run("plain", 2, config, **values))
+    scores = [{k: v for k, v in line.items() if "knn" in k} for line in watched.metrics]
+    assert [list(line) for line in scores] == [["knn_top1_start"], ["knn_top1"], ["knn_top1"]]
+    assert all(30 < score <= 100 for line in scores for score in line.values())
+
+
+def test_the_folder_holds_the_run_and_its_config_repeats_it(run, ranks, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    first, folder = run("first", 2, "zero2", save_every=1, keep=2), tmp_path / "first"
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-5", "step-6"]
+    assert json.loads((folder / "ds_config.json").read_text())["train_batch_size"] == 12
+    assert "untested optimizer" in (folder / "train.log").read_text()
+    board = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [e.value for e in board.Scalars("train/loss")] == pytest.approx(first.column("loss"))
+    assert board.Images("views")[0].height == 2 * 18
+    assert first.column("chance_loss")[0] == pytest.approx(4 * math.log(12))
+
+    ranks(2)(train, {"output_dir": tmp_path / "again"}, folder / "config.yaml")
+    assert_identical(Result.read(tmp_path / "again"), first)
+    assert (tmp_path / "again/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_by_default_each_epoch_and_the_end_are_saved(run, tmp_path):
+    run("run", iters=9)
+    assert [p.name for p in checkpoint_folders(tmp_path / "run")] == ["step-4", "step-8", "step-9"]
+
+
+def test_resuming_passes_over_damage_and_lists_each_step_once(run, tmp_path):
+    whole, folder = run("run", save_every=2), tmp_path / "run"
+    expected = whole.tensors()
+    expected = {name: tensor.clone() for name, tensor in expected.items()}
+    with (folder / "checkpoints/step-6/student-0.safetensors").open("r+b") as file:
+        file.seek(-9, 2)
+        file.write(b"rot")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    resumed = run("run", save_every=2, resume="auto")
+    assert resumed.column("loss") == whole.column("loss")
+    torch.testing.assert_close(resumed.tensors(), expected, rtol=0, atol=0)
+    assert "passing over step-6" in (folder / "train.log").read_text()
+
+
+def test_an_earlier_checkpoint_can_be_resumed_here_or_elsewhere_and_nothing_is_lost(run, tmp_path):
+    whole, earlier = run("run", save_every=2), str(tmp_path / "run/checkpoints/step-2")
+    assert_identical(run("branch", resume=earlier), whole)
+    assert run("run", resume=earlier, stop_after=3, keep=1).column("step") == [1, 2, 3]
+    names = sorted(path.name[:17] for path in (tmp_path / "run/checkpoints").iterdir())
+    assert names == ["step-3", "step-4.superseded", "step-6.superseded"]
+
+
+def test_resume_auto_starts_a_new_run_and_leaves_a_finished_one_alone(run):
+    first = run("run", resume="auto", iters=2)
+    assert run("run", resume="auto", iters=2).metrics == first.metrics
+
+
+def test_mistakes_about_a_run_leave_it_as_it_was(run, tmp_path):
+    run("run", stop_after=2)
+    run("other", stop_after=1)
+    files = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    (tmp_path / "moco.pth.tar").touch()
+    mistakes = {
+        "already holds a run; add `--resume auto`": {},
+        "--lr was 10.0 and is now 5.0": {"resume": "auto", "lr": 5},
+        "the effective batch was 12 and is now 24": {"resume": "auto", "grad_accum": 2},
+        "the data fingerprint was": {"resume": "auto", "data": write_images(tmp_path / "d", [48])},
+        "is not part of it": {"resume": str(tmp_path / "other")},
+        "use `--pretrained": {"resume": str(tmp_path / "moco.pth.tar")},
+        "is neither a checkpoint nor a run folder": {"resume": str(tmp_path / "absent")},
+    }
+    for message, values in mistakes.items():
+        with pytest.raises(UserError, match=re.escape(message)):
+            run("run", **values)
+    assert {path: path.read_bytes() for path in files} == files
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"batch_size": 50}, "48 samples, fewer than one effective batch of 50"),
+        ({"batch_size": 1}, "BatchNorm would see one sample at a time"),
+        ({"arch": "resnet5o"}, "resnet50"),
+        ({"pretrained": "./absent.pth"}, "absent.pth"),
+        ({"val_data": "absent"}, "absent is not a folder"),
+    ],
+)
+def test_a_mistake_is_found_before_the_first_step_and_leaves_no_folder(
+    run, tmp_path, values, message
+):
+    with pytest.raises(UserError, match=message):
+        run("run", **values)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_method_refuses_the_other_kind_of_data(run, data):
+    with pytest.raises(UserError, match=r"semcl trains on pairs.*`outrigger shard masks`"):
+        run("run", method="semcl", data=data["images"])
