@@ -40,11 +40,7 @@ class Ranks:
         from outrigger.runtime.launcher import free_port, rank_environment
 
         context, port = multiprocessing.get_context("spawn"), free_port()
-        shared = {
-            "DS_ACCELERATOR": self.accelerator,
-            "OMP_NUM_THREADS": "1",
-            "NVIDIA_TF32_OVERRIDE": "0",  # fp32 tests compare to fp32 rounding
-        }
+        shared = {"DS_ACCELERATOR": self.accelerator, "OMP_NUM_THREADS": "1"}
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             environment = rank_environment(rank, self.size, port) | shared

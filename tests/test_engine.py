@@ -319,3 +319,12 @@ def test_norms_of_large_tensors_are_exact_enough_to_agree_across_partitions():
     values = torch.randn(4096 * 4096, generator=torch.Generator().manual_seed(0))
     exact = values.double().square().sum().item()
     assert squared_norms([values]).item() == pytest.approx(exact, rel=2e-5)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_a_step_on_which_the_loss_scale_grows_is_a_whole_step(run, config):
+    values = {"steps": 3, "optimizer": "sgd", "rate": 0.01}
+    growing = {"fp16": {"initial_scale_power": 6, "loss_scale_window": 1}}
+    result, actual = run(2, config, growing, precision="fp16", **values)
+    assert result.column("loss_scale") == [64, 64, 128]
+    assert relative_error(actual, run(1, "zero0", **values)[1]) < 0.01

@@ -136,3 +136,12 @@ def test_a_cluster_reads_each_sample_once_an_epoch(tmp_path):
     folder = write_images(tmp_path / "data", [200, 56], picture=noise)
     size = sum(tar.stat().st_size for tar in folder.glob("*.tar"))
     assert 0.8 < read_cluster(folder, BatchLayout(2, 1, 32), range(4)) / size < 1.25
+
+
+def test_full_shared_memory_is_an_error_and_not_a_hang(tmp_path, monkeypatch):
+    def refuse(tensor):
+        raise RuntimeError("No space left on device")
+
+    monkeypatch.setattr(torch.Tensor, "share_memory_", refuse)  # forked workers inherit it
+    with pytest.raises(UserError, match="enlarge /dev/shm"):
+        load([write_images(tmp_path / "data", [8])], BatchLayout(8, 1, 1), range(1), workers=1)

@@ -16,10 +16,10 @@ from outrigger_data.errors import UserError
 from sample_data import write_images
 
 SMALL = {"arch": "small_resnet", "cropsize": 16, "batch_size": 12, "iters": 6, "workers": 0}
-HEADS = {"moco_dim": 8, "moco_mlp_dim": 21, "moco_m_cos": True}
+HEADS = {"moco_dim": 16, "moco_mlp_dim": 61, "moco_m_cos": True}
 METHODS = {
-    "mocov3": {**HEADS, "warmup_epochs": 0.2, "lr": 10},
-    "semcl": {**HEADS, "lr": 0.05},
+    "mocov3": {**HEADS, "warmup_epochs": 0.2, "lr": 2},
+    "semcl": {**HEADS, "lr": 0.01},
     "seed": {"queue": 50, "lr": 0.05, "distill_t": 0.05, "sync_bn": True},
 }
 
@@ -30,6 +30,8 @@ def register_models():
 
     def small_resnet(pretrained=False, **options):
         shape = {"block": resnet.BasicBlock, "layers": (1, 1, 1, 1), "channels": (8, 8, 8, 9)}
+        # Smooth, since a ReLU that flips turns a rounding error into a different gradient.
+        shape["act_layer"] = torch.nn.SiLU
         return resnet._create_resnet("small_resnet", pretrained, **shape | options)
 
     def small_vit(pretrained=False, **options):
@@ -178,13 +180,13 @@ def test_stop_grad_conv1_really_freezes(run, config):
 
 
 @pytest.mark.parametrize("config", STAGES)
-def test_the_knn_score_leaves_the_training_alone(run, data, config):
+def test_the_knn_score_leaves_the_training_alone(run, data, tmp_path, config):
     values = {"iters": 3, "arch": "small_vit" if config == "zero3" else "small_resnet"}
     watched = run("watched", 2, config, val_data=data["images"], eval_every=2, **values)
     assert_identical(watched, run("plain", 2, config, **values))
-    scores = [{k: v for k, v in line.items() if "knn" in k} for line in watched.metrics]
-    assert [list(line) for line in scores] == [["knn_top1_start"], ["knn_top1"], ["knn_top1"]]
-    assert all(30 < score <= 100 for line in scores for score in line.values())
+    scores = [json.loads(line) for line in lines]
+    assert [score["step"] for score in scores] == [0, 2, 3]
+    assert all(30 < score["top1"] <= 100 for score in scores)
 
 
 def test_the_folder_holds_the_run_and_its_config_repeats_it(run, ranks, tmp_path):
@@ -240,11 +242,11 @@ def test_resume_auto_starts_a_new_run_and_leaves_a_finished_one_alone(run):
 def test_mistakes_about_a_run_leave_it_as_it_was(run, tmp_path):
     run("run", stop_after=2)
     run("other", stop_after=1)
-    files = {path: path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    files = {p: p.read_bytes() for p in (tmp_path / "run").rglob("[!.]*") if p.is_file()}
     (tmp_path / "moco.pth.tar").touch()
     mistakes = {
         "already holds a run; add `--resume auto`": {},
-        "--lr was 10.0 and is now 5.0": {"resume": "auto", "lr": 5},
+        "--lr was 2.0 and is now 5.0": {"resume": "auto", "lr": 5},
         "the effective batch was 12 and is now 24": {"resume": "auto", "grad_accum": 2},
         "the data fingerprint was": {"resume": "auto", "data": write_images(tmp_path / "d", [48])},
         "is not part of it": {"resume": str(tmp_path / "other")},
@@ -278,3 +280,43 @@ def test_a_mistake_is_found_before_the_first_step_and_leaves_no_folder(
 def test_a_method_refuses_the_other_kind_of_data(run, data):
     with pytest.raises(UserError, match=r"semcl trains on pairs.*`outrigger shard masks`"):
         run("run", method="semcl", data=data["images"])
+
+
+@pytest.mark.parametrize("method", ["mocov3", "seed"])
+def test_constant_images_raise_the_collapse_warning(run, tmp_path, method):
+    def constant(random):
+        return np.full((20, 20, 3), (200, 60, 90), np.uint8)
+
+    run("constant", method=method, data=write_images(tmp_path / "d", [24], picture=constant))
+    run("varied", method=method)
+    assert "WARNING collapse at step 5" in (tmp_path / "constant/train.log").read_text()
+    assert "WARNING collapse" not in (tmp_path / "varied/train.log").read_text()
+
+
+def test_a_run_resumed_into_a_new_folder_can_resume_there_at_once(run, tmp_path):
+    copied = shutil.copytree(run("old", stop_after=2).checkpoint.path, tmp_path / "kept/copy")
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "of": "another run"}\n')
+    assert run("new", resume=str(copied), stop_after=3).column("step") == [3]
+    assert [path.name for path in checkpoint_folders(tmp_path / "new")] == ["step-2", "step-3"]
+
+
+def test_a_checkpoint_that_was_moved_away_and_linked_is_resumed_and_survives(run, tmp_path):
+    path = run("run", stop_after=2).checkpoint.path
+    path.symlink_to(path.rename(tmp_path / "archive"))
+    assert run("run", resume="auto", keep=1).column("step") == [1, 2, 3, 4, 5, 6]
+    assert (tmp_path / "archive/checkpoint.json").exists()
+
+
+def train_on_separate_disks(values, folders):
+    from outrigger.runtime import collectives
+    from outrigger.training import run_folder
+
+    run_folder.SHARING_SECONDS = 0.1
+    train(values | {"output_dir": folders[collectives.rank()]})
+
+
+def test_ranks_that_do_not_share_the_run_folder_are_refused(ranks, data, tmp_path):
+    values = SMALL | {"data": data["images"]}
+    (tmp_path / "b").mkdir()
+    with pytest.raises(UserError, match="must be on a file system that they share"):
+        ranks(2)(train_on_separate_disks, values, [tmp_path / "a", tmp_path / "b"])

@@ -129,3 +129,18 @@ def test_the_saved_config_repeats_the_run_from_its_start(tmp_path, line):
 def test_each_shipped_recipe_is_valid_and_named_for_its_method(recipe):
     teacher = "--distill t" if recipe.stem.startswith("seed") else ""
     assert parse(f"{teacher} --config", recipe).method == recipe.stem.split("_")[0]
+
+
+def test_a_folder_does_not_shadow_a_keyword(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("zero2", "auto", "timm", "mine"):
+        (tmp_path / name).mkdir()
+    settings = parse("--ds-config zero2 --resume auto --pretrained")
+    assert (settings.ds_config, settings.resume, settings.pretrained) == ("zero2", "auto", "timm")
+    assert parse("--pretrained mine").pretrained == str(tmp_path / "mine")
+
+
+def test_credentials_in_a_url_are_not_saved():
+    settings = parse("--pretrained https://me:secret@localhost/w.pth?token=secret")
+    assert "secret" in settings.pretrained
+    assert "pretrained: https://localhost/w.pth\n" in to_yaml(settings)

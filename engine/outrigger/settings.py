@@ -3,8 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
 from pydantic_core import PydanticUndefined
+
+from outrigger.models.weight_files import without_secrets
 
 
 def setting(
@@ -35,13 +45,22 @@ OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tupl
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
+DS_CONFIGS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+KEYWORDS = ("auto", "none", "timm", *DS_CONFIGS)
+"""These keep their meaning even beside a folder of that name."""
+
+
 def _full_if_local(source: str) -> str:
     path = Path(source).expanduser()
-    return str(path.absolute()) if path.exists() else source
+    return str(path.absolute()) if source not in KEYWORDS and path.exists() else source
 
 
-Source = Annotated[str, AfterValidator(_full_if_local)]
-"""A name, a URL or a path. A path is made absolute, so that `config.yaml` works from anywhere."""
+Source = Annotated[str, AfterValidator(_full_if_local), PlainSerializer(without_secrets)]
+"""A name, a URL or a path.
+
+A path is made absolute, so that `config.yaml` works from anywhere. A URL is saved without
+its credentials.
+"""
 
 
 class Settings(BaseModel):
@@ -121,7 +140,7 @@ class Settings(BaseModel):
     clip_grad: float = setting("clip the gradient to this norm; 0 for no clipping", 0.0, ge=0)
 
     ds_config: Source = setting(
-        "a DeepSpeed JSON file, or zero0, zero1, zero2, zero3, zero2_offload, zero3_offload",
+        f"a DeepSpeed JSON file, or one of {', '.join(DS_CONFIGS)}",
         "zero1",
         also=("--deepspeed-config",),
         may_change=True,

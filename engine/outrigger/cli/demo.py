@@ -79,8 +79,9 @@ def _demonstrate(method: str, folder: Path) -> None:
         train(method, "--output-dir", run)
     _run("export", run, folder / "export")
 
-    lines = (run / "metrics.jsonl").read_text().splitlines()
-    before, after = json.loads(lines[0])["knn_top1_start"], json.loads(lines[-1])["knn_top1"]
+    before, *_, after = (
+        json.loads(line)["top1"] for line in (run / "knn.jsonl").read_bytes().splitlines()
+    )
     source = f"local-dir:{folder / 'export'}"
     print(f"\nThe curves are in {run / 'curves.png'}. Load the encoder with")
     print(f"  timm.create_model({source!r}, pretrained=True)")

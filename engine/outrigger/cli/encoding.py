@@ -14,8 +14,6 @@ from outrigger_data.errors import UserError
 if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
     from outrigger.evaluation.frozen import FrozenEncoder
 
-MOST_DEFAULT_WORKERS = 16
-
 
 def positive(most: float) -> Callable[[str], float]:
     def number(text: str) -> float:
@@ -64,11 +62,7 @@ def run_on_ranks(argv: list[str], ranks: int | None, work: Callable[[], str]) ->
     from outrigger.runtime import collectives, job, launcher, logs
 
     def work_as_rank() -> None:
-        if ranks not in (None, collectives.world_size()):
-            raise UserError(
-                f"--ranks {ranks}, but the launcher started {collectives.world_size()}; "
-                "leave --ranks out"
-            )
+        job.check_ranks(ranks)
         try:
             result = work()
         except torch.OutOfMemoryError as error:  # the job's own advice is about training
@@ -105,9 +99,7 @@ def load_encoder(args: Namespace, batch_size: int) -> tuple["FrozenEncoder", dic
     network = Network(encoder).to(collectives.device()).eval().requires_grad_(False)
     # A run that is still training may have saved between one rank's reading and another's.
     collectives.copy_from_first_rank(network.state_dict().values())
-    workers = args.workers
-    if workers is None:
-        workers = min(job.cores_per_rank(), MOST_DEFAULT_WORKERS) if collectives.uses_gpu() else 1
+    workers = job.default_workers() if args.workers is None else args.workers
     about = {
         "model": without_secrets(args.model),
         "arch": encoder.spec.arch,

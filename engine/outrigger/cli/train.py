@@ -2,8 +2,7 @@
 
 from outrigger.cli.flags import add_settings, parse_settings
 from outrigger.cli.parser import Parser
-from outrigger.runtime import collectives, job, launcher
-from outrigger_data.errors import UserError
+from outrigger.runtime import job, launcher
 
 
 def main(argv: list[str]) -> int:
@@ -19,16 +18,12 @@ def main(argv: list[str]) -> int:
 
     def train_as_rank() -> None:
         settings, own = parse_settings(parser, argv)
-        if own.ranks not in (None, collectives.world_size()):
-            raise UserError(
-                f"--ranks {own.ranks}, but the launcher started {collectives.world_size()}; "
-                "leave --ranks out"
-            )
-        from outrigger.training.run import train
+        job.check_ranks(own.ranks)
+        from outrigger.training.run import train  # imports DeepSpeed, so the logs come first
 
         train(settings)
 
-    if job.is_launched():
+    if job.is_launched() and not {"-h", "--help"} & set(argv):
         return job.run_rank(train_as_rank)
     _, own = parse_settings(parser, argv)
     return launcher.launch(["-m", "outrigger", "train", *argv], own.ranks)

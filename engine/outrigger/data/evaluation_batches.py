@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.decoding import Source
-from outrigger.data.views import View, prepare_worker, render
-from outrigger_data.errors import UserError
+from outrigger.data.views import View, render
+from outrigger.data.workers import in_workers, pixel_buffer
 from outrigger_data.images import UnreadableImage
 
 LONGEST_ASPECT = 32
@@ -70,7 +69,7 @@ class Crops(NamedTuple):
 
 
 @dataclass
-class CropReader(torch.utils.data.Dataset[Crops | UserError]):
+class CropReader:
     """Every batch has `rows` rows, so the encoder sees one shape and every rank has work."""
 
     data: Dataset
@@ -82,33 +81,12 @@ class CropReader(torch.utils.data.Dataset[Crops | UserError]):
         self, requests: Iterable[Request], workers: int, device: torch.device
     ) -> Iterator[Iterator[Crops]]:
         """Start the workers, and give a batch on `device` for each request."""
-        answers = iter(
-            DataLoader(
-                self,
-                batch_size=None,
-                sampler=requests,
-                num_workers=workers,
-                pin_memory=device.type == "cuda",
-                worker_init_fn=_start_worker,
-                generator=torch.Generator(),  # or it would take a seed from the global one
-            )
-        )
-        try:
-            yield (_received(answer, device) for answer in answers)
-        finally:
-            if workers:
-                answers._shutdown_workers()  # type: ignore[attr-defined]
-
-    def __getitem__(self, request: Request) -> Crops | UserError:
-        try:
-            return self._read(request)
-        except (UserError, OSError) as error:
-            # Returned, because PyTorch would put the worker's traceback into a raised message.
-            return UserError(str(error))
+        with in_workers(self._read, requests, workers, device) as results:
+            yield (c._replace(pixels=c.pixels.to(device, non_blocking=True)) for c in results)
 
     def _read(self, request: Request) -> Crops:
-        pixels = np.zeros((self.rows, self.crop.size, self.crop.size, 3), np.uint8)
-        crops = Crops(torch.from_numpy(pixels), [], {})
+        crops = Crops(pixel_buffer(self.rows, self.crop.size, self.crop.size, 3).zero_(), [], {})
+        pixels = crops.pixels.numpy()
         for position in map(int, request.positions):
             seed = request.epoch * len(self.data) + position
             try:
@@ -117,13 +95,3 @@ class CropReader(torch.utils.data.Dataset[Crops | UserError]):
             except UnreadableImage as error:
                 crops.corrupt[position] = f"{self.data.name(position)} is corrupt ({error})"
         return crops
-
-
-def _received(answer: Crops | UserError, device: torch.device) -> Crops:
-    if isinstance(answer, UserError):
-        raise answer
-    return answer._replace(pixels=answer.pixels.to(device, non_blocking=True))
-
-
-def _start_worker(_: int) -> None:
-    prepare_worker()

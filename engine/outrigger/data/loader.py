@@ -1,8 +1,7 @@
 """A rank's batches of uint8 views, made ahead by worker processes."""
 
 import logging
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -10,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.layout import BatchLayout
 from outrigger.data.order import Order
-from outrigger.data.views import View, prepare_worker, render
+from outrigger.data.views import View, render
+from outrigger.data.workers import in_workers, pixel_buffer
 from outrigger_data.errors import UserError
 from outrigger_data.images import UnreadableImage
 
@@ -44,7 +43,7 @@ class _Piece(NamedTuple):
     corrupt: list[str]
 
 
-class Loader(torch.utils.data.Dataset[_Piece | UserError]):
+class Loader:
     """The loader's whole state is the step, so it can start anywhere."""
 
     def __init__(
@@ -61,34 +60,14 @@ class Loader(torch.utils.data.Dataset[_Piece | UserError]):
     ) -> Iterator[Iterator[Batch]]:
         """Start the workers, and give the batch of each step. They run on across epochs."""
         per_step = len(self.pieces)
-        prepare_worker()  # with no workers, this process makes the views
-        pieces = iter(
-            DataLoader(
-                self,
-                batch_size=None,
-                sampler=range(steps.start * per_step, steps.stop * per_step),
-                num_workers=workers,
-                prefetch_factor=max(2, math.ceil(2 * per_step / workers)) if workers else None,
-                pin_memory=device.type == "cuda",
-                worker_init_fn=_start_worker,
-            )
-        )
-        try:
-            yield (self._join(list(islice(pieces, per_step)), device) for _ in steps)
-        finally:
-            if workers:
-                pieces._shutdown_workers()  # type: ignore[attr-defined]
+        tasks = range(steps.start * per_step, steps.stop * per_step)
+        with in_workers(self._piece, tasks, workers, device, ahead=2 * per_step) as pieces:
+            yield (self._join(islice(pieces, per_step), device) for _ in steps)
 
-    def __getitem__(self, number: int) -> _Piece | UserError:
-        step, piece = divmod(number, len(self.pieces))
-        try:
-            return self._piece(step, self.pieces[piece])
-        except (UserError, OSError) as error:
-            # Returned, because PyTorch would put the worker's traceback into a raised message.
-            return UserError(str(error))
-
-    def _piece(self, step: int, rows: list[int]) -> _Piece:
-        pixels = torch.empty(len(rows) * 3 * sum(size**2 for size in self.sizes), dtype=torch.uint8)
+    def _piece(self, task: int) -> _Piece:
+        step, number = divmod(task, len(self.pieces))
+        rows = self.pieces[number]
+        pixels = pixel_buffer(len(rows) * 3 * sum(size**2 for size in self.sizes))
         views = [view.numpy() for view in self._split(pixels, len(rows))]
         piece = _Piece(pixels, [], [])
         positions = self.order.positions(step, rows).tolist()
@@ -121,18 +100,12 @@ class Loader(torch.utils.data.Dataset[_Piece | UserError]):
         parts = pixels.split([rows * size * size * 3 for size in self.sizes])
         return [part.view(rows, s, s, 3) for part, s in zip(parts, self.sizes, strict=True)]
 
-    def _join(self, pieces: list[_Piece | UserError], device: torch.device) -> Batch:
+    def _join(self, pieces: Iterable[_Piece], device: torch.device) -> Batch:
         parts, keys, substituted = [], [], 0
         for piece in pieces:
-            if isinstance(piece, UserError):
-                raise piece
             parts.append(self._split(piece.pixels.to(device, non_blocking=True), len(piece.keys)))
             keys += piece.keys
             substituted += len(piece.corrupt)
             for problem in piece.corrupt:
                 log.warning("%s; another sample stands in for it", problem)
         return Batch([torch.cat(view) for view in zip(*parts, strict=True)], keys, substituted)
-
-
-def _start_worker(_: int) -> None:
-    prepare_worker()

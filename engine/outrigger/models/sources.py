@@ -15,7 +15,6 @@ from outrigger.models.fitting import (
 )
 from outrigger.models.layouts import part
 from outrigger.models.network import Network
-from outrigger.models.spec import EncoderSpec
 from outrigger.models.weights import find_weights, timm_name
 from outrigger_data.errors import UserError
 
@@ -92,12 +91,5 @@ def load_pretrained(source: str, arch: str, student: Network, teacher: Network |
     if (stored.mean, stored.std) != (student.spec.mean, student.spec.std):
         notes.append(f"inputs use its mean {stored.mean} and std {stored.std}")
         for network in filter(None, (student, teacher)):
-            adopt_normalisation(network, stored)
+            network.spec = replace(network.spec, mean=stored.mean, std=stored.std)
     return "; ".join([f"loaded {', '.join(loaded)} from {weights.name} ({weights.kind})", *notes])
-
-
-def adopt_normalisation(network: Network, stored: EncoderSpec) -> None:
-    network.spec = replace(network.spec, mean=stored.mean, std=stored.std)
-    template = Network(Encoder(torch.nn.Identity(), network.spec, 0, False))
-    network.scale.copy_(template.scale)
-    network.shift.copy_(template.shift)

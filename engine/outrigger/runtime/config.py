@@ -13,7 +13,8 @@ import hjson
 import torch
 
 from outrigger.data.layout import BatchLayout
-from outrigger.settings import Settings
+from outrigger.runtime.cpu_layers import is_native
+from outrigger.settings import DS_CONFIGS, Settings
 from outrigger_data.errors import UserError
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -112,11 +113,10 @@ def place(settings: Settings, ranks: int, device: torch.device) -> Placement:
 
 
 def read_config(name_or_file: str) -> dict[str, Any]:
-    named = {path.stem: path for path in sorted(NAMED.glob("*.json"))}
-    path = named.get(name_or_file) or Path(name_or_file)
+    path = NAMED / f"{name_or_file}.json" if name_or_file in DS_CONFIGS else Path(name_or_file)
     if not path.is_file():
         raise UserError(
-            f"--ds-config {name_or_file} is neither a file nor one of {', '.join(named)}"
+            f"--ds-config {name_or_file} is neither a file nor one of {', '.join(DS_CONFIGS)}"
         )
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -221,10 +221,5 @@ def _precision(config: dict[str, Any], settings: Settings, device: torch.device)
     for half, enabled in stated.items():
         if enabled:
             return half
-    usual = "fp16" if device.type == "cuda" else "bf16" if is_native("bf16") else "fp32"
+    usual = "fp16" if device.type == "cuda" else "bf16" if is_native(torch.bfloat16) else "fp32"
     return "fp32" if stated.get(usual) is False else usual
-
-
-def is_native(precision: str) -> bool:
-    """Whether this CPU has instructions for a precision. Emulated, it is slower than fp32."""
-    return precision == "fp32" or (precision == "bf16" and torch.cpu._is_avx512_bf16_supported())

@@ -58,9 +58,15 @@ class Engine:
         self.optimizer.attach(self._located.values(), placement.stage > 0, self.updates)
 
         wrapper = self.deepspeed.optimizer
-        self._scaler = getattr(wrapper, "loss_scale_config", getattr(wrapper, "loss_scaler", None))
-        if self._scaler is not None:
+        self._scaler: Any = getattr(
+            wrapper, "loss_scale_config", getattr(wrapper, "loss_scaler", None)
+        )
+        if self._scales:
             self._scaler.raise_error_at_min_scale = False  # the loop stops, and says why
+            # DeepSpeed doubles the scale before it divides the gradient by it, and so halves that
+            # step. `update` moves the scale afterwards instead.
+            self._move_scale = wrapper._update_scale
+            wrapper._update_scale = lambda *args, **kwargs: None
 
     def _set_masters(self, originals: dict[str, Tensor]) -> None:
         """Give the masters the unrounded weights: DeepSpeed makes them from the rounded ones."""
@@ -109,6 +115,8 @@ class Engine:
             norm = float(self.deepspeed.get_global_grad_norm() or 0.0)
         applied = self.deepspeed.was_step_applied() and math.isfinite(norm)
         self.updates += applied
+        if self._scales:
+            self._move_scale(not applied)
         return Update(applied, norm if applied else math.nan, scale)
 
     def weights(self, names: list[str]) -> Iterator[tuple[list[str], list[Tensor]]]:

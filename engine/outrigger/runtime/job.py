@@ -20,15 +20,29 @@ TIMEOUT = timedelta(minutes=30)
 """How long a rank waits in a collective. It covers a download or a save on a slow disk."""
 
 LINGER_SECONDS = 5.0
+MOST_DEFAULT_WORKERS = 16
 
 
 def is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
+def check_ranks(asked: int | None) -> None:
+    if asked not in (None, collectives.world_size()):
+        raise UserError(
+            f"--ranks {asked}, but the launcher started {collectives.world_size()}; "
+            "leave --ranks out"
+        )
+
+
 def cores_per_rank() -> int:
     local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return max(1, len(psutil.Process().cpu_affinity() or [0]) // local_ranks)
+
+
+def default_workers() -> int:
+    """On a CPU the model needs the cores."""
+    return min(cores_per_rank(), MOST_DEFAULT_WORKERS) if collectives.uses_gpu() else 1
 
 
 def join() -> dist.Store:
@@ -38,6 +52,13 @@ def join() -> dist.Store:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
+        # fp32 must be fp32: TF32 would put SEED's target off, at a temperature of 1e-4.
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    else:
+        # Gloo's polling thread otherwise pre-empts the thread that it is waiting for, which makes a
+        # small all-reduce six times slower when every core is in use.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(cores_per_rank())  # otherwise every rank takes every core
     store, rank, ranks = next(dist.rendezvous("env://", timeout=TIMEOUT))

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from outrigger.models.network import Network
 from outrigger.runtime import collectives
+from outrigger.runtime.cpu_layers import use_cpu_layers
 from outrigger.runtime.norm import replace_norms
 
 
@@ -14,6 +15,8 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: bool) -> dict[str, Te
     The originals are the parameters, and those buffers of a checkpoint that were rounded.
     """
     replace_norms(network, sync_bn)
+    if collectives.device().type == "cpu":
+        use_cpu_layers(network)
     network.to(collectives.device()).to(memory_format=torch.contiguous_format)
     # Hosts with different CPUs draw slightly different weights from one seed.
     collectives.copy_from_first_rank(network.state_dict().values())

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from outrigger.training.run_folder import METRICS
+from outrigger.training.run_folder import KNN, METRICS
 
 CURVES = "curves.png"
 MOST_POINTS = 1000
@@ -16,7 +16,7 @@ PANELS = {
     "loss": "loss (dashed: chance)",
     "accuracy": "share of queries that pick their own key",
     "agreement": "cosine between student and teacher",
-    "knn_top1": "kNN top-1 (%)",
+    "top1": "kNN top-1 (%)",
     "spread": "spread of the embeddings",
     "dimensions": "directions that the embeddings use",
     "grad_norm": "gradient norm",
@@ -27,7 +27,7 @@ PANELS = {
 
 
 def draw_curves(folder: Path) -> None:
-    series = _read_series(folder / METRICS)
+    series = _read_series(folder)
     if {scale for _, scale in series["loss_scale"]} == {1.0}:
         del series["loss_scale"]
     names = [name for name in PANELS if series.get(name)]
@@ -44,15 +44,14 @@ def draw_curves(folder: Path) -> None:
     figure.savefig(folder / CURVES, dpi=100)
 
 
-def _read_series(file: Path) -> dict[str, list[tuple[int, float]]]:
+def _read_series(folder: Path) -> dict[str, list[tuple[int, float]]]:
     series: dict[str, list[tuple[int, float]]] = {name: [] for name in (*PANELS, "chance_loss")}
-    with file.open("rb") as lines:
-        for values in map(json.loads, lines):
-            if values.get("knn_top1_start") is not None:
-                series["knn_top1"].append((0, values["knn_top1_start"]))
-            for name, points in series.items():
-                if values.get(name) is not None:
-                    points.append((values["step"], values[name]))
+    for file in filter(Path.exists, (folder / METRICS, folder / KNN)):
+        with file.open("rb") as lines:
+            for values in map(json.loads, lines):
+                for name, points in series.items():
+                    if values.get(name) is not None:
+                        points.append((values["step"], values[name]))
     return series
 
 

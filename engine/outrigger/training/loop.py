@@ -32,12 +32,12 @@ def run_steps(
         waited = time.perf_counter() - started
         outcome = trainer.step(step, batch.views)
         done, is_last = step + 1, step + 1 == steps.stop
-        record = record_step(done, outcome, batch.substituted, started, waited, saver.is_due(done))
+        record = record_step(done, batch, outcome, started, waited, saver.is_due(done))
 
-        if monitor and monitor.is_due(done):
-            reporter.report_knn(done, monitor.score(trainer.engine))
         reporter.report(record, batch)
         guards.check(record, is_last)
         # A diverged run must not push its good checkpoints out.
         if is_last or (record.wants_save and math.isfinite(record.loss)):
             saver.save(done)
+        if monitor and monitor.is_due(done):  # after the save, which a failure here must not cost
+            reporter.report_knn(done, monitor.score(trainer.engine))

@@ -18,8 +18,9 @@ from torch.utils.tensorboard import SummaryWriter
 from outrigger.data.loader import Batch
 from outrigger.runtime import collectives
 from outrigger.runtime.logs import console
+from outrigger.training.collapse import CollapseWatch
 from outrigger.training.records import StepRecord
-from outrigger.training.run_folder import METRICS
+from outrigger.training.run_folder import KNN, METRICS
 from outrigger.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,10 @@ class Reporter(ExitStack):
         super().__init__()
         self.method, self.layout, self.length = trainer.method, trainer.layout, trainer.length
         self.settings, self.steps = trainer.method.settings, steps
-        self.knn: dict[str, float | None] = {}
         self.writes = collectives.rank() == 0
         self.recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         self.skipped = self.substituted = 0
+        self.watch = CollapseWatch(self.layout.effective)
 
     def __enter__(self) -> Self:
         if self.writes:
@@ -56,9 +57,9 @@ class Reporter(ExitStack):
         return self
 
     def report_knn(self, step: int, top1: float) -> None:
-        """The score goes into the next line of metrics, so the one of step 0 needs its own name."""
         if self.writes:
-            self.knn["knn_top1" if step else "knn_top1_start"] = _finite(top1)
+            with (self.settings.output_dir / KNN).open("a") as file:
+                print(json.dumps({"step": step, "top1": _finite(top1)}), file=file)
             self.board.add_scalar("eval/knn_top1", top1, step)
             log.info("step %d  kNN top-1 %.1f%%", step, top1)
 
@@ -68,10 +69,10 @@ class Reporter(ExitStack):
             return
         if record.step == self.steps.start + 1:
             self.board.add_image("views", _sheet(batch.views), record.step, dataformats="HWC")
+        self.watch.observe(record.step, record.health)
         values = self._values(record)
         finite = {name: _finite(value) for name, value in values.items()}
-        self.metrics.write(json.dumps(finite | self.knn | keys) + "\n")
-        self.knn.clear()
+        self.metrics.write(json.dumps(finite | keys) + "\n")
         for name, value in finite.items():
             if value is not None and name != "step":
                 self.board.add_scalar(f"train/{name}", value, record.step)
@@ -95,8 +96,9 @@ class Reporter(ExitStack):
             "loss": record.loss,
             "chance_loss": self.method.chance_loss(),
             self.method.score_name: record.score,
-            "spread": record.spread,
-            "dimensions": record.dimensions,
+            "spread": record.health.spread,
+            "dimensions": record.health.dimensions,
+            "view_gap": record.health.view_gap,
             "lr": record.rates.lr,
             "momentum": record.rates.momentum,
             "teacher_momentum": record.rates.teacher_momentum,

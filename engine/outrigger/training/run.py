@@ -31,7 +31,6 @@ from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
 
-MOST_DEFAULT_WORKERS = 16
 SHARD_COMMANDS = {"images": "`outrigger shard folder`", "pairs": "`outrigger shard masks`"}
 
 
@@ -45,11 +44,7 @@ def train(settings: Settings) -> None:
     length = Length(total, order.steps_per_epoch)
 
     with ExitStack() as stack:
-        checkpoint = None
-        if rank == 0:
-            stack.enter_context(run_folder.claimed(settings.output_dir))
-            checkpoint = run_folder.starting_point(settings.output_dir, settings.resume)
-        checkpoint = collectives.from_first_rank(checkpoint)
+        checkpoint = _enter_folder(settings, stack)
 
         torch.manual_seed(settings.seed)
         method = METHODS[settings.method].build(settings)
@@ -76,14 +71,19 @@ def train(settings: Settings) -> None:
             resuming.load_optimizer(checkpoint, trainer.engine)
 
         collectives.barrier()  # no rank has found a mistake, so the folder may now change
+        saver = Saver(trainer, identity)
+        if checkpoint and not run_folder.is_inside(checkpoint, settings.output_dir):
+            saver.save(steps.start)  # or `--resume auto` would find nothing, and start from 0
         if rank == 0:
             run_folder.begin(settings, placement.config, checkpoint)
         stack.enter_context(logs.writing_to(settings.output_dir / run_folder.LOG, rank))
         summarise(trainer, data, start, monitor)
         with Reporter(trainer, steps) as reporter:
-            run_steps(trainer, steps, batches, reporter, Saver(trainer, identity), monitor)
+            run_steps(trainer, steps, batches, reporter, saver, monitor)
         if rank == 0:
             draw_curves(settings.output_dir)
+        if trainer.engine.updates == 0:
+            log.warning("every step overflowed and was skipped, so the weights have not moved")
         if steps.stop < total:
             log.info("paused after step %d; `--resume auto` continues the run", steps.stop)
         else:
@@ -92,10 +92,7 @@ def train(settings: Settings) -> None:
 
 def _resolved(settings: Settings, placement: Placement) -> Settings:
     """Fill in what depends on the machine."""
-    workers = settings.workers
-    if workers is None:
-        on_gpu = collectives.device().type == "cuda"
-        workers = min(job.cores_per_rank(), MOST_DEFAULT_WORKERS) if on_gpu else 1
+    workers = job.default_workers() if settings.workers is None else settings.workers
     return settings.model_copy(update={"workers": workers, "precision": placement.precision})
 
 
@@ -108,6 +105,18 @@ def _open_data(settings: Settings) -> Dataset:
         )
     data.check_files(slice(collectives.rank(), None, collectives.world_size()))
     return data
+
+
+def _enter_folder(settings: Settings, stack: ExitStack) -> Checkpoint | None:
+    """Claim the run folder until `stack` closes, and return the checkpoint to go on from."""
+    mark, checkpoint = "", None
+    if collectives.rank() == 0:
+        mark = stack.enter_context(run_folder.claimed(settings.output_dir))
+        checkpoint = run_folder.starting_point(settings.output_dir, settings.resume)
+    mark, checkpoint = collectives.from_first_rank((mark, checkpoint))
+    if collectives.rank() != 0:
+        run_folder.check_shared(settings.output_dir, mark)
+    return checkpoint
 
 
 def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:

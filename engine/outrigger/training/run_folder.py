@@ -6,7 +6,9 @@ import json
 import logging
 import os
 import shutil
+import socket
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,15 +28,22 @@ from outrigger_data.errors import UserError
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
+KNN = "knn.jsonl"
 CONFIG = "config.yaml"
 DS_CONFIG = "ds_config.json"
 LOG = "train.log"
 _LOCK = ".lock"
 
+SHARING_SECONDS = 70.0
+"""NFS may remember for a minute that a folder did not exist."""
+
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Keep other jobs out of the folder. The system lifts the lock when the process dies."""
+def claimed(folder: Path) -> Iterator[str]:
+    """Keep other jobs out of the folder, and give the mark that this job leaves in it.
+
+    The system lifts the lock when the process dies.
+    """
     is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -50,12 +59,30 @@ def claimed(folder: Path) -> Iterator[None]:
                 raise UserError(f"another job is writing to {folder}") from None
             log.warning("%s cannot be locked; make sure that no other job writes to it", folder)
         try:
-            yield
+            lock.truncate(0)
+            print(mark := uuid.uuid4().hex, end="", file=lock, flush=True)
+            os.fsync(lock.fileno())
+            yield mark
         finally:
             if is_new and not (folder / METRICS).exists():  # a mistake leaves nothing behind
                 with suppress(OSError):
                     (folder / _LOCK).unlink()
                     folder.rmdir()
+
+
+def check_shared(folder: Path, mark: str) -> None:
+    """Raise unless this rank, which must not be the one that holds the lock, sees its mark."""
+    deadline = time.monotonic() + SHARING_SECONDS
+    while True:
+        with suppress(OSError):
+            if (folder / _LOCK).read_text() == mark:
+                return
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"{socket.gethostname()} does not see rank 0's {folder}. The ranks write each "
+                "checkpoint together, so --output-dir must be on a file system that they share"
+            )
+        time.sleep(0.2)
 
 
 def starting_point(folder: Path, resume: str | None) -> Checkpoint | None:
@@ -69,6 +96,8 @@ def starting_point(folder: Path, resume: str | None) -> Checkpoint | None:
                     f"the run would overwrite {folder / name}; use another --output-dir"
                 )
     if resume == "auto":
+        if holds_run and not checkpoint_folders(folder):
+            log.warning("the run in %s saved no checkpoint, so it starts again", folder)
         return _latest_sound(folder)
     if resume is None:
         if holds_run:
@@ -87,15 +116,15 @@ def starting_point(folder: Path, resume: str | None) -> Checkpoint | None:
     checkpoint = find_checkpoint(path.parent if path.is_file() else path)
     if checkpoint is None:
         raise UserError(f"--resume {path} is neither a checkpoint nor a run folder")
-    if holds_run and not _is_inside(checkpoint, folder):
+    if holds_run and not is_inside(checkpoint, folder):
         raise UserError(
             f"{folder} already holds a run, and {path} is not part of it; use another --output-dir"
         )
     return checkpoint
 
 
-def _is_inside(checkpoint: Checkpoint, folder: Path) -> bool:
-    return checkpoint.path.resolve().parent == (folder / "checkpoints").resolve()
+def is_inside(checkpoint: Checkpoint, folder: Path) -> bool:
+    return checkpoint.path.parent.resolve() == (folder / "checkpoints").resolve()
 
 
 def _latest_sound(folder: Path) -> Checkpoint | None:
@@ -117,15 +146,20 @@ def _latest_sound(folder: Path) -> Checkpoint | None:
 def begin(settings: Settings, ds_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
     """Make the folder say what is true at the first step, and nothing of any later one."""
     folder, step = settings.output_dir, checkpoint.step if checkpoint else 0
-    history = checkpoint.path.resolve().parents[1] / METRICS if checkpoint else None
-    if checkpoint and _is_inside(checkpoint, folder):
-        history = folder / METRICS
-    _replace(folder / METRICS, b"".join(_lines_up_to(step, history)))
+    # A checkpoint that lies in a run brings that run's history with it.
+    origin = checkpoint.path.absolute().parent if checkpoint else None
+    history = origin.parent if origin and origin.name == "checkpoints" else None
+    for name in (METRICS, KNN):
+        lines = b"".join(_lines_up_to(step, history and history / name))
+        if lines or name == METRICS:
+            _replace(folder / name, lines)
+        else:
+            (folder / name).unlink(missing_ok=True)
     _replace(folder / CONFIG, to_yaml(settings).encode())
     _replace(folder / DS_CONFIG, (json.dumps(ds_config, indent=2) + "\n").encode())
 
     for partial in (folder / "checkpoints").glob(".step-*.partial"):
-        shutil.rmtree(partial)
+        discard(partial)
     for later in checkpoint_folders(folder):
         if int(later.name.removeprefix("step-")) > step:
             # Not deleted, but no longer this run's: it would outrank the checkpoints to come.
@@ -140,6 +174,18 @@ def _lines_up_to(step: int, metrics: Path | None) -> Iterator[bytes]:
                 with suppress(ValueError):  # a kill can tear the last line
                     if json.loads(line)["step"] <= step:
                         yield line.rstrip() + b"\n"
+
+
+def discard(folder: Path) -> None:
+    """Delete a checkpoint. Failing to is no reason to stop a run."""
+    try:
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
+            shutil.rmtree(folder.rename(folder.with_name(f".step-old-{uuid.uuid4().hex}.partial")))
+    except OSError as error:
+        log.warning("%s could not be deleted: %s", folder, error)
 
 
 def _replace(file: Path, data: bytes) -> None:

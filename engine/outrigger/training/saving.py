@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shutil
 import time
 import zlib
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from torch import Tensor
 from outrigger.checkpoint import FORMAT, MANIFEST, VERSION, checkpoint_folders
 from outrigger.runtime import collectives
 from outrigger.runtime.fragments import in_buckets
-from outrigger.training.run_folder import sync_folder, write_durably
+from outrigger.training.run_folder import discard, sync_folder, write_durably
 from outrigger.training.trainer import Trainer
 from outrigger_data.errors import UserError
 
@@ -105,8 +104,7 @@ class Saver:
 
     def _prune(self) -> None:
         for old in checkpoint_folders(self.settings.output_dir)[: -self.settings.keep]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a good name.
-            shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
+            discard(old)
 
 
 def _write(file: Path, part: str, tensors: dict[str, Tensor]) -> dict[str, Any]:

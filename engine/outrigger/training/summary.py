@@ -8,7 +8,7 @@ from rich.table import Table
 
 from outrigger.data.dataset import Dataset
 from outrigger.runtime import collectives
-from outrigger.runtime.config import is_native
+from outrigger.runtime.cpu_layers import is_native
 from outrigger.runtime.logs import console
 from outrigger.training.monitor import KnnMonitor
 from outrigger.training.trainer import Trainer
@@ -51,7 +51,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         log.debug("%s: %s", name, value)
     console.print(table)
 
-    if device == "cpu" and not is_native(placement.precision):
+    if device == "cpu" and not is_native(placement.dtype):
         log.warning("%s is emulated on this CPU, and slow; fp32 is faster", placement.precision)
     if layout.per_rank * layout.ranks != settings.batch_size:
         log.warning(

@@ -22,6 +22,8 @@ class Outcome:
     """Both are means over this rank's rows."""
     embeddings: Tensor
     """The student's, of the first view: `(rows, dim)`."""
+    keys: Tensor
+    """The teacher's, of the whole batch: `(batch, views, dim)`."""
     rates: Rates
     update: Update
 
@@ -73,7 +75,7 @@ class Trainer:
         else:
             _copy(self._statistics_before, to=self._statistics)
         loss, score = torch.stack(losses).mean(), torch.stack(scores).mean()
-        return Outcome(loss, score, torch.cat(embeddings), rates, update)
+        return Outcome(loss, score, torch.cat(embeddings), keys, rates, update)
 
 
 def _copy(tensors: list[Tensor], to: list[Tensor]) -> None:

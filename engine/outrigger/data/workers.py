@@ -1,0 +1,83 @@
+"""Worker processes that make pixels, and fail in one clear line instead of hanging."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from outrigger.data.views import prepare_worker
+from outrigger_data.errors import UserError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+@contextmanager
+def in_workers(
+    work: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    workers: int,
+    device: torch.device,
+    ahead: int = 0,
+) -> Iterator[Iterator[Result]]:
+    """Start at once, and give the results in order, with at least `ahead` tasks under way."""
+    prepare_worker()  # with no workers, this process does the work
+    answers = iter(
+        DataLoader(
+            _Work(work),
+            batch_size=None,
+            sampler=tasks,
+            num_workers=workers,
+            prefetch_factor=max(2, math.ceil(ahead / workers)) if workers else None,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # or it would take a seed from the global one
+        )
+    )
+    try:
+        yield map(_raise_if_error, answers)
+    finally:
+        if workers:
+            answers._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def pixel_buffer(*shape: int) -> Tensor:
+    """Return uint8 memory for a result.
+
+    A worker shares it here. Left to its queue, a failure would drop the result and hang the run.
+    """
+    pixels = torch.empty(shape, dtype=torch.uint8)
+    try:
+        return pixels.share_memory_() if get_worker_info() else pixels
+    except RuntimeError as error:
+        raise UserError(
+            f"a loader's worker cannot get shared memory ({error}); enlarge /dev/shm (Docker's "
+            "--shm-size), raise `ulimit -n`, or use fewer --workers"
+        ) from error
+
+
+@dataclass
+class _Work(Dataset[Any]):
+    work: Callable[[Any], Any]
+
+    def __getitem__(self, task: Any) -> Any:
+        try:
+            return self.work(task)
+        except (UserError, OSError) as error:
+            # Returned, because PyTorch would put the worker's traceback into a raised message.
+            return UserError(str(error))
+
+
+def _raise_if_error(answer: Any) -> Any:
+    if isinstance(answer, UserError):
+        raise answer
+    return answer
+
+
+def _start_worker(_: int) -> None:
+    prepare_worker()

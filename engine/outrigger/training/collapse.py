@@ -1,0 +1,102 @@
+"""Telling when the embeddings no longer say anything about the images."""
+
+import logging
+from collections import deque
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 5
+LEAST_SPREAD = 0.02
+LEAST_DIMENSIONS = 1.5
+LEAST_ROWS = 8
+"""Fewer embeddings than this span few directions however healthy they are."""
+
+LEAST_VIEW_GAP = 0.02
+GAP_SAMPLES = 8192
+"""Over so many samples, the gap's noise is about a quarter of `LEAST_VIEW_GAP`."""
+
+MOST_BLANK = 0.95
+
+
+class Health(NamedTuple):
+    spread: float
+    dimensions: float
+    view_gap: float
+    blank: float
+
+
+def measure_spread(embeddings: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how far unit vectors, `(rows, dim)`, lie from their mean, and in how many directions.
+
+    The distance is a root mean square: 0 at one point, near 1 all over the sphere. The directions
+    are the participation ratio of the covariance, (Σ λ)² / Σ λ².
+    """
+    centred = embeddings - embeddings.mean(dim=0)
+    gram = centred @ centred.T / len(centred)
+    variance = gram.trace()
+    return variance.sqrt(), variance.square() / gram.square().sum().clamp(min=1e-30)
+
+
+def measure_view_gap(keys: Tensor) -> Tensor:
+    """Return how much higher the cosine is between two views of one image than of two images.
+
+    A BatchNorm in the head blows any noise up to a full spread, but it cannot make this positive.
+    `keys` is `(batch, views, dim)`; with one view the answer is NaN.
+    """
+    if keys.shape[1] < 2:
+        return keys.new_full((), torch.nan)
+    first, second = (keys[:, :2] - keys[:, :2].mean(dim=0)).unbind(1)
+    return (first * second).sum() / (len(keys) - 1)
+
+
+def measure_blank(view: Tensor) -> Tensor:
+    """Return the share of uint8 views, `(rows, H, W, 3)`, that are one flat colour."""
+    step = max(1, view.shape[1] // 16)
+    low, high = view[:, ::step, ::step].flatten(1, 2).aminmax(dim=1)
+    return (high - low <= 1).all(dim=1).float().mean()
+
+
+class CollapseWatch:
+    """Warns once when a collapse begins, and says so if it ends."""
+
+    def __init__(self, batch: int) -> None:
+        self.batch = batch
+        self.recent: deque[Health] = deque(maxlen=PATIENCE)
+        self.gaps: deque[float] = deque(maxlen=max(PATIENCE, GAP_SAMPLES // batch))
+        self.sound_steps: int | None = None
+        """Counts from the last sign of a collapse; None while there is no warning to take back."""
+
+    def observe(self, step: int, health: Health) -> None:
+        self.recent.append(health)
+        self.gaps.append(health.view_gap)
+        if cause := self._cause():
+            if self.sound_steps is None:
+                log.warning("collapse at step %d: %s", step, cause)
+            self.sound_steps = 0
+        elif self.sound_steps is not None:
+            self.sound_steps += 1
+            if self.sound_steps == self.gaps.maxlen:
+                log.info("by step %d the embeddings have recovered", step)
+                self.sound_steps = None
+
+    def _cause(self) -> str | None:
+        if len(self.recent) < PATIENCE:
+            return None
+        advice = "Look at the data with `outrigger inspect --preview`, and try a lower --lr"
+        if all(health.blank > MOST_BLANK for health in self.recent):
+            return (
+                "nearly every view is one flat colour, so the embeddings can tell nothing else. "
+                "Look at the data with `outrigger inspect --preview`"
+            )
+        if all(health.spread < LEAST_SPREAD for health in self.recent):
+            return f"all images get nearly the same embedding. {advice}"
+        if self.batch >= LEAST_ROWS and all(h.dimensions < LEAST_DIMENSIONS for h in self.recent):
+            return f"the embeddings lie along a single line. {advice}"
+        if len(self.gaps) == self.gaps.maxlen and fmean(self.gaps) < LEAST_VIEW_GAP:
+            return f"two views of one image are no closer than views of two images. {advice}"
+        return None

@@ -1,0 +1,46 @@
+"""The CPU's stand-ins for Conv2d and Linear compute what PyTorch's do."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import assume, example, given
+from hypothesis import strategies as st
+from torch import nn
+
+from outrigger.runtime.cpu_layers import use_cpu_layers
+
+small = st.integers(1, 3)
+
+
+def passes(layer, x):
+    x = x.clone().requires_grad_()
+    y = layer(x)
+    y.square().sum().backward()
+    return y, x.grad, layer.weight.grad, layer.bias.grad
+
+
+@given(st.tuples(small, small), small, small, st.integers(0, 2), st.integers(1, 2), st.booleans())
+@example((1, 1), 3, 1, 1, 1, False)
+@example((2, 2), 3, 2, 1, 1, False)
+@example((2, 1), 3, 2, 1, 1, False)
+@example((2, 2), 1, 2, 0, 1, False)
+def test_a_convolution_has_the_same_value_and_gradients(size, kernel, stride, pad, dilation, split):
+    assume(min(size) + 2 * pad > dilation * (kernel - 1))
+    assume(kernel > 1 or dilation == 1)  # no model has that, and oneDNN can crash on it
+    torch.manual_seed(0)
+    stock = nn.Conv2d(4, 6, kernel, stride, pad, dilation, groups=1 + split)
+    use_cpu_layers(ours := copy.deepcopy(stock))
+    x = torch.randn(3, 4, *size).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(passes(ours, x), passes(stock, x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["linear", "convolution"])
+def test_half_precision_is_the_exact_result_rounded_once(kind, dtype):
+    torch.manual_seed(0)
+    layer = (nn.Linear(5, 6) if kind == "linear" else nn.Conv2d(4, 6, 3)).to(dtype)
+    x = torch.randn(3, 4, 5, 5).to(dtype)
+    expected = copy.deepcopy(layer).double()(x.double()).to(dtype)
+    use_cpu_layers(layer)
+    torch.testing.assert_close(layer(x), expected)
