@@ -37,7 +37,7 @@ def test_a_named_config_is_what_its_name_says_and_never_clips(placed, name):
 
 
 def test_a_micro_batch_in_the_file_re_splits_the_effective_batch(placed):
-    placement = placed({"train_micro_batch_size_per_gpu": 2, "train_batch_size": "auto"})
+    placement = placed({"train_micro_batch_size_per_gpu": 2, "train_batch_size": "AUTO"})
     assert placement.layout == BatchLayout(per_rank=2, micro_batches=8, ranks=8)
     assert placement.config["train_batch_size"] == 128
 
@@ -99,6 +99,8 @@ def test_precision_is_the_flags_then_the_files_then_the_devices(
         ({"gradient_allreduce_op": "sum"}, {}, "gradients are averaged"),
         ({"zero_optimisation": {"stage": 3}}, {}, "did you mean zero_optimization?"),
         (b'{"fp16": {}, "fp16": {}}', {}, "has the key 'fp16' twice"),
+        (b"\n", {}, "is not a DeepSpeed config"),
+        ({"train_micro_batch_size_per_gpu": "8"}, {}, "write a positive whole number"),
         (b'{"fp16": {', {}, "is not valid JSON"),
     ],
 )

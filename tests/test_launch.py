@@ -116,6 +116,14 @@ def test_a_killed_rank_ends_the_job(tmp_path, flags):
     assert "Traceback" not in output
 
 
+def test_terminating_the_command_leaves_no_rank_behind(tmp_path, flags):
+    with started(tmp_path, "outrigger", "train", "--iters", 10**6, *flags) as job:
+        while not psutil.Process(job.pid).children():
+            time.sleep(0.1)
+        job.terminate()
+        assert finish(job, tmp_path) == (128 + signal.SIGTERM, "")
+
+
 def test_the_demo_learns_and_its_export_loads_in_plain_timm(tmp_path):
     import timm
 

@@ -184,6 +184,7 @@ def test_the_knn_score_leaves_the_training_alone(run, data, tmp_path, config):
     values = {"iters": 3, "arch": "small_vit" if config == "zero3" else "small_resnet"}
     watched = run("watched", 2, config, val_data=data["images"], eval_every=2, **values)
     assert_identical(watched, run("plain", 2, config, **values))
+    lines = (tmp_path / "watched/knn.jsonl").read_text().splitlines()
     scores = [json.loads(line) for line in lines]
     assert [score["step"] for score in scores] == [0, 2, 3]
     assert all(30 < score["top1"] <= 100 for score in scores)

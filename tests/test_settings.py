@@ -103,6 +103,7 @@ def test_a_mistaken_flag_is_named_with_what_to_do(line, message):
         ("wd: 1\nweight_decay: 2", "sets weight_decay twice"),
         ("lr: 0,5", "r.yaml is '0,5', but it should be a valid number"),
         ("temp: 0.1", "r.yaml belongs to seed, not mocov3"),
+        ("version: 2", "has version 2, and this release reads recipes of version 1"),
         ("arch=resnet18", "is not a recipe"),
     ],
 )

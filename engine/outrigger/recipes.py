@@ -13,6 +13,8 @@ from outrigger.methods.registry import DEFAULT_METHOD, METHODS
 from outrigger.settings import Settings, declared, overridden
 from outrigger_data.errors import UserError
 
+VERSION = 1
+
 # These steer one invocation. In config.yaml they would keep it from repeating the run.
 NOT_SAVED = {"resume", "stop_after"}
 
@@ -71,6 +73,11 @@ def read_recipe(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{where} is not valid YAML in UTF-8: {reason}") from None
     if not isinstance(stored, dict):
         raise UserError(f"{path} is not a recipe: it should hold lines such as `arch: resnet50`")
+    if (version := stored.pop("version", VERSION)) != VERSION:
+        raise UserError(
+            f"{path} has version {version!r}, and this release reads recipes of version {VERSION}; "
+            "upgrade Outrigger, or remove the key"
+        )
 
     names = {
         spelling.lstrip("-").replace("-", "_"): name
@@ -92,5 +99,5 @@ def read_recipe(path: Path) -> dict[str, Any]:
 def to_yaml(settings: Settings) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096  # a long path stays on its line
-    yaml.dump(settings.model_dump(mode="json", exclude=NOT_SAVED), text)
+    yaml.dump({"version": VERSION, **settings.model_dump(mode="json", exclude=NOT_SAVED)}, text)
     return text.getvalue()

@@ -48,7 +48,9 @@ def add_settings(parser: Parser) -> None:
 def _add_setting(group: Any, name: str, methods: list[str]) -> None:
     settings = METHODS[methods[0]].Settings
     field = settings.model_fields[name]
-    options: dict[str, Any] = {"metavar": name.split("_")[-1].upper()}
+    kinds = (field.annotation, *get_args(field.annotation))
+    metavar = "N" if int in kinds else "X" if float in kinds else name.split("_")[-1].upper()
+    options: dict[str, Any] = {"metavar": metavar}
     if field.annotation is bool:
         options = {"action": argparse.BooleanOptionalAction}
     elif get_origin(field.annotation) is list:

@@ -126,17 +126,18 @@ def read_config(name_or_file: str) -> dict[str, Any]:
         return dict(pairs)
 
     try:  # with hjson, as DeepSpeed reads it: comments and trailing commas are allowed
-        config = hjson.loads(path.read_text("utf-8-sig"), object_pairs_hook=without_repeats)
+        text = path.read_text("utf-8-sig")
+        config = hjson.loads(text, object_pairs_hook=without_repeats)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON in UTF-8: {error}") from None
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or not text.strip():
         raise UserError(f"{path} is not a DeepSpeed config: it should hold one JSON object")
     return config
 
 
 def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
     """Leave out each "auto": we or DeepSpeed's default then supply the value."""
-    kept = {key: value for key, value in section.items() if value not in ("auto", None)}
+    kept = {k: v for k, v in section.items() if v is not None and str(v).strip().lower() != "auto"}
     return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in kept.items()}
 
 
@@ -195,10 +196,13 @@ def _layout(config: dict[str, Any], settings: Settings, ranks: int) -> BatchLayo
                 f"--batch-size {batch} does not divide among {ranks} ranks; use {choices}"
             )
         return BatchLayout(batch // ranks, settings.grad_accum, ranks)
-    if not isinstance(per_rank, int) or per_rank < 1 or effective % (per_rank * ranks):
+    stated = f"{settings.ds_config} has train_micro_batch_size_per_gpu {per_rank!r}"
+    if not isinstance(per_rank, int) or per_rank < 1:
+        raise UserError(f'{stated}; write a positive whole number without quotes, or "auto"')
+    if effective % (per_rank * ranks):
         raise UserError(
-            f"{settings.ds_config} has train_micro_batch_size_per_gpu {per_rank!r}, but on "
-            f"{ranks} ranks that does not divide --batch-size × --grad-accum, which is {effective}"
+            f"{stated}, but on {ranks} ranks that does not divide --batch-size × --grad-accum, "
+            f"which is {effective}"
         )
     return BatchLayout(per_rank, effective // (per_rank * ranks), ranks)
 

@@ -29,7 +29,7 @@ def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
 
 
 def launch(python_arguments: list[str], ranks: int | None) -> int:
-    """Run Python once for each rank, and return 0 if all succeed. No rank outlives the call."""
+    """Run Python once for each rank, and return 0 if all succeed. Call it from the main thread."""
     gpus = torch.cuda.device_count() if uses_gpu() else 0
     ranks = max(gpus, 1) if ranks is None else ranks
     if ranks < 1:
@@ -41,6 +41,8 @@ def launch(python_arguments: list[str], ranks: int | None) -> int:
     # -P keeps the user's working folder, with whatever modules it holds, off the path.
     command = [sys.executable, "-P", *python_arguments]
     processes: list[subprocess.Popen[bytes]] = []
+    # By default SIGTERM would end this process alone, and the ranks would train on.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         for rank in range(ranks):
             environment = {**os.environ, **rank_environment(rank, ranks, port)}
@@ -50,6 +52,7 @@ def launch(python_arguments: list[str], ranks: int | None) -> int:
         for process in processes:
             process.kill()
             process.wait()
+        signal.signal(signal.SIGTERM, before)
 
 
 def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
