@@ -321,3 +321,15 @@ def test_ranks_that_do_not_share_the_run_folder_are_refused(ranks, data, tmp_pat
     (tmp_path / "b").mkdir()
     with pytest.raises(UserError, match="must be on a file system that they share"):
         ranks(2)(train_on_separate_disks, values, [tmp_path / "a", tmp_path / "b"])
+
+
+@pytest.mark.parametrize(
+    "arch", ["test_efficientnet", "test_convnext", "torchvision:squeezenet1_1"]
+)
+def test_other_families_train_under_zero_3_in_half_precision(run, arch):
+    values = {"arch": arch, "cropsize": 32, "iters": 1, "warmup_epochs": 0}
+    exact = run("exact", 1, "zero0", **values)
+    half = run("half", 1, "zero3", precision="bf16", activation_checkpointing=True, **values)
+    assert half.column("skipped") == [False]
+    assert half.column("loss") == pytest.approx(exact.column("loss"), rel=0.02)
+    assert half.tensors().keys() == exact.tensors().keys()
