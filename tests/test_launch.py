@@ -49,7 +49,7 @@ def started(folder, program, *arguments):
 
 def finish(process, folder):
     code = process.wait(timeout=400)
-    _, left = psutil.wait_procs(alive_in(process.pid), timeout=15)
+    _, left = psutil.wait_procs(alive_in(process.pid), timeout=60)
     assert [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []
     return code, (folder / "output").read_text()
 
@@ -78,13 +78,17 @@ def flags(tmp_path):
     return [*TINY.split(), "--data", data, "--output-dir", "run"]
 
 
-def test_the_deepspeed_launcher_trains_and_its_chatter_stays_in_the_log(tmp_path, flags):
+def test_the_deepspeed_launcher_trains_quietly_and_its_ranks_save_when_it_is_ended(tmp_path, flags):
     (tmp_path / "engine.py").write_text("raise ImportError('the user has an engine of their own')")
-    more = ["--iters", 3, "--ds-config", "zero2"]
-    code, output = run(tmp_path, "deepspeed", *deepspeed_flags(tmp_path), *flags, *more)
-    assert code == 0, output
-    assert Result.read(tmp_path / "run").column("step") == [1, 2, 3]
-    assert len(re.findall(r"step 3/3 .*loss .*lr .*images/s .*data wait .*ETA", output)) == 1
+    more = ["--iters", 10**6, "--ds-config", "zero2"]
+    with started(tmp_path, "deepspeed", *deepspeed_flags(tmp_path), *flags, *more) as job:
+        wait_for_steps(tmp_path / "run/metrics.jsonl", 3)
+        job.terminate()
+        _, output = finish(job, tmp_path)
+    result = Result.read(tmp_path / "run")
+    assert result.column("step") == list(range(1, result.checkpoint.step + 1))
+    assert "because the launcher has ended" in output
+    assert len(re.findall(r"step 1/1000000 .*loss .*lr .*images/s .*data wait .*ETA", output)) == 1
     assert re.search(r"ranks +2 on ", output)
     assert "untested optimizer" not in output
     assert "untested optimizer" in (tmp_path / "run/train.log").read_text()
@@ -116,12 +120,15 @@ def test_a_killed_rank_ends_the_job(tmp_path, flags):
     assert "Traceback" not in output
 
 
-def test_terminating_the_command_leaves_no_rank_behind(tmp_path, flags):
+def test_ctrl_c_reaches_every_process_and_the_run_is_saved(tmp_path, flags):
     with started(tmp_path, "outrigger", "train", "--iters", 10**6, *flags) as job:
-        while not psutil.Process(job.pid).children():
-            time.sleep(0.1)
-        job.terminate()
-        assert finish(job, tmp_path) == (128 + signal.SIGTERM, "")
+        wait_for_steps(tmp_path / "run/metrics.jsonl", 1)
+        os.killpg(job.pid, signal.SIGINT)
+        code, output = finish(job, tmp_path)
+    result = Result.read(tmp_path / "run")
+    assert code == 0
+    assert f"paused after step {len(result.metrics)}, because a signal arrived" in output
+    assert result.checkpoint.step == len(result.metrics)
 
 
 def test_the_demo_learns_and_its_export_loads_in_plain_timm(tmp_path):

@@ -86,6 +86,7 @@ def test_the_rate_scales_with_the_effective_batch():
         ("--method seed", "--distill is required"),
         ("--method seed --distill t --queue 100", "use 256 or more"),
         ("--moco-m-cos True", "'True' follows no flag that takes a value"),
+        ("--time-limit 2:30", "it should be seconds, or a time such as 90m"),
         ("--eval-every 5", "--eval-every needs --val-data"),
         ("--config absent.yaml", "--config absent.yaml cannot be read"),
     ],
@@ -145,3 +146,8 @@ def test_credentials_in_a_url_are_not_saved():
     settings = parse("--pretrained https://me:secret@localhost/w.pth?token=secret")
     assert "secret" in settings.pretrained
     assert "pretrained: https://localhost/w.pth\n" in to_yaml(settings)
+
+
+@pytest.mark.parametrize("text", ["5400", "5400s", "90m", "1.5H", "0.0625d", "1:30:00"])
+def test_a_time_limit_is_read_in_any_unit(text):
+    assert parse(f"--time-limit {text}").time_limit == 5400

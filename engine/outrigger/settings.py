@@ -1,5 +1,6 @@
 """The settings that every method shares. Each field is a flag, a recipe key, a help and a check."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -63,6 +64,14 @@ its credentials.
 """
 
 
+def _in_seconds(value: Any) -> Any:
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text := str(value).strip().lower()):
+        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+    if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd]?)", text):
+        return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+    raise ValueError("it should be seconds, or a time such as 90m, 3.5h, 2d or 23:50:00")
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
@@ -95,6 +104,12 @@ class Settings(BaseModel):
     iters: int | None = setting("length of the run in updates, instead of --epochs", None, gt=0)
     stop_after: int | None = setting(
         "save and pause after this step; the schedule is unchanged", None, may_change=True, gt=0
+    )
+    time_limit: Annotated[float, BeforeValidator(_in_seconds)] | None = setting(
+        "save and pause after so long: seconds, or as in 90m, 3.5h, 2d or 23:50:00",
+        None,
+        may_change=True,
+        gt=0,
     )
     save_every: int | None = setting(
         "steps between checkpoints (default: each epoch or half hour)", None, may_change=True, gt=0

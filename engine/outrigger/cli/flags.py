@@ -59,6 +59,8 @@ def _add_setting(group: Any, name: str, methods: list[str]) -> None:
         options["metavar"] = "|".join(get_args(field.annotation))
     elif name == "method":
         options["metavar"] = "|".join(METHODS)
+    elif name == "time_limit":
+        options["metavar"] = "TIME"
     elif name == "pretrained":
         options |= {"nargs": "?", "const": "timm", "metavar": "SOURCE"}
     group.add_argument(

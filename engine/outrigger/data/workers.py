@@ -1,6 +1,7 @@
 """Worker processes that make pixels, and fail in one clear line instead of hanging."""
 
 import math
+import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from outrigger.data.views import prepare_worker
+from outrigger.runtime.stopping import SIGNALS
 from outrigger_data.errors import UserError
 
 Task = TypeVar("Task")
@@ -80,4 +82,8 @@ def _raise_if_error(answer: Any) -> Any:
 
 
 def _start_worker(_: int) -> None:
+    # Terminals and schedulers signal every process, but the rank needs its workers to finish the
+    # step. A worker leaves when its rank does.
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     prepare_worker()

@@ -13,7 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from outrigger.runtime import collectives, logs
+from outrigger.runtime import collectives, logs, stopping
 from outrigger_data.errors import UserError
 
 TIMEOUT = timedelta(minutes=30)
@@ -47,6 +47,7 @@ def default_workers() -> int:
 
 def join() -> dist.Store:
     """Meet the other ranks, and return the store that they share."""
+    stopping.launchers()
     device = collectives.device()
     os.environ["DS_ACCELERATOR"] = device.type
     if device.type == "cuda":

@@ -10,6 +10,7 @@ import time
 import torch
 
 from outrigger.runtime.collectives import uses_gpu
+from outrigger.runtime.stopping import handling_signals
 from outrigger_data.errors import UserError
 
 GRACE_SECONDS = 10
@@ -41,18 +42,22 @@ def launch(python_arguments: list[str], ranks: int | None) -> int:
     # -P keeps the user's working folder, with whatever modules it holds, off the path.
     command = [sys.executable, "-P", *python_arguments]
     processes: list[subprocess.Popen[bytes]] = []
-    # By default SIGTERM would end this process alone, and the ranks would train on.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    def pass_on(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # another Ctrl-C does not wait
+        for process in processes:
+            process.terminate()
+
     try:
         for rank in range(ranks):
             environment = {**os.environ, **rank_environment(rank, ranks, port)}
             processes.append(subprocess.Popen(command, env=environment))
-        return _wait(processes)
+        with handling_signals(pass_on):
+            return _wait(processes)
     finally:
         for process in processes:
             process.kill()
             process.wait()
-        signal.signal(signal.SIGTERM, before)
 
 
 def _wait(processes: list[subprocess.Popen[bytes]]) -> int:

@@ -5,10 +5,13 @@ import time
 from collections.abc import Iterator
 
 from outrigger.data.loader import Batch
+from outrigger.runtime import collectives
+from outrigger.runtime.stopping import StopRequests, handling_signals
 from outrigger.training.guards import Guards
 from outrigger.training.monitor import KnnMonitor
-from outrigger.training.records import record_step
+from outrigger.training.records import StepRecord, record_step
 from outrigger.training.reporting import Reporter
+from outrigger.training.run_folder import STOP
 from outrigger.training.saving import Saver
 from outrigger.training.trainer import Trainer
 
@@ -20,24 +23,32 @@ def run_steps(
     reporter: Reporter,
     saver: Saver,
     monitor: KnnMonitor | None = None,
-) -> None:
-    """Take `steps`, which count from 0. Logs and checkpoints count the steps that are done."""
-    guards = Guards(trainer.layout.effective)
+) -> StepRecord:
+    """Take `steps`, which count from 0, and return the record of the last one that was taken."""
+    guards, settings = Guards(trainer.layout.effective), trainer.method.settings
+    stop_file = settings.output_dir / STOP if collectives.rank() == 0 else None
+    requests = StopRequests(stop_file, settings.time_limit)
     if monitor and steps.start == 0:
         reporter.report_knn(0, monitor.score(trainer.engine))
 
-    for step in steps:
-        started = time.perf_counter()
-        batch = next(batches)
-        waited = time.perf_counter() - started
-        outcome = trainer.step(step, batch.views)
-        done, is_last = step + 1, step + 1 == steps.stop
-        record = record_step(done, batch, outcome, started, waited, saver.is_due(done))
+    with handling_signals(requests.on_signal):
+        for step in steps:
+            started = time.perf_counter()
+            batch = next(batches)
+            waited = time.perf_counter() - started
+            outcome = trainer.step(step, batch.views)
+            done = step + 1
+            wishes = saver.is_due(done), requests.reason()
+            record = record_step(done, batch, outcome, started, waited, *wishes)
+            reporter.report(record, batch)
 
-        reporter.report(record, batch)
-        guards.check(record, is_last)
-        # A diverged run must not push its good checkpoints out.
-        if is_last or (record.wants_save and math.isfinite(record.loss)):
-            saver.save(done)
-        if monitor and monitor.is_due(done):  # after the save, which a failure here must not cost
-            reporter.report_knn(done, monitor.score(trainer.engine))
+            is_last = done == steps.stop or bool(record.stop)
+            guards.check(record, is_last)
+            # A diverged run must not push its good checkpoints out.
+            if is_last or (record.wants_save and math.isfinite(record.loss)):
+                saver.save(done)
+            if record.stop:
+                break
+            if monitor and monitor.is_due(done):  # after the save, which a failure must not cost
+                reporter.report_knn(done, monitor.score(trainer.engine))
+    return record

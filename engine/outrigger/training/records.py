@@ -9,6 +9,7 @@ import torch
 from outrigger.data.loader import Batch
 from outrigger.runtime import collectives
 from outrigger.runtime.engine import Update
+from outrigger.runtime.stopping import Reason
 from outrigger.training.collapse import Health, measure_blank, measure_spread, measure_view_gap
 from outrigger.training.schedules import Rates
 from outrigger.training.trainer import Outcome
@@ -31,19 +32,26 @@ class StepRecord:
     waited: float
     """The longest that any rank waited for its data."""
     wants_save: bool
+    stop: Reason
 
 
 def record_step(
-    step: int, batch: Batch, outcome: Outcome, started: float, waited: float, wants_save: bool
+    step: int,
+    batch: Batch,
+    outcome: Outcome,
+    started: float,
+    waited: float,
+    wants_save: bool,
+    stop: Reason,
 ) -> StepRecord:
     """One collective carries all that the ranks must see, and decide on, alike."""
     sample = outcome.embeddings[: math.ceil(SPREAD_ROWS / collectives.world_size())]
     means = torch.stack([outcome.loss, outcome.score, measure_blank(batch.views[0])])
-    from_host = means.new_tensor([batch.substituted, waited, wants_save])
+    from_host = means.new_tensor([batch.substituted, waited, wants_save, stop])
     table = collectives.all_gather(torch.cat([means, from_host, sample.flatten()]))
-    spread = measure_spread(table[:, 6:].reshape(-1, sample.shape[1]))
+    spread = measure_spread(table[:, 7:].reshape(-1, sample.shape[1]))
     distance, dimensions, gap = torch.stack([*spread, measure_view_gap(outcome.keys)]).tolist()
-    losses, scores, blanks, substitutes, waits, wishes = table[:, :6].cpu().double().unbind(1)
+    losses, scores, blanks, substitutes, waits, saves, stops = table[:, :7].cpu().double().unbind(1)
     return StepRecord(
         step=step,
         loss=losses.mean().item(),
@@ -54,5 +62,6 @@ def record_step(
         substituted=int(substitutes.sum()),
         seconds=time.perf_counter() - started,
         waited=waits.max().item(),
-        wants_save=bool(wishes.any()),
+        wants_save=bool(saves.any()),
+        stop=Reason(int(stops.max())),
     )

@@ -114,13 +114,14 @@ class Reporter(ExitStack):
     def _progress(self, record: StepRecord, epoch: int) -> str:
         seconds = sum(recent.seconds for recent in self.recent) / len(self.recent)
         waited = sum(recent.waited for recent in self.recent) / len(self.recent)
+        speed = self.layout.effective / seconds
         parts = [
             f"step {record.step}/{self.length.steps}",
             f"epoch {epoch}/{math.ceil(self.length.epochs)}",
             f"loss {record.loss:.4f} (chance {self.method.chance_loss():.2f})",
             f"{self.method.score_name} {record.score:.2f}",
             f"lr {record.rates.lr:.2e}",
-            f"{self.layout.effective / seconds:.0f} images/s",
+            f"{speed:.{0 if speed >= 10 else 2}f} images/s",
             f"data wait {min(waited / seconds, 1.0):.0%}",
             f"ETA {timedelta(seconds=round(seconds * (self.steps.stop - record.step)))}",
         ]

@@ -17,11 +17,13 @@ from outrigger.methods.registry import METHODS
 from outrigger.models.sources import load_pretrained
 from outrigger.runtime import collectives, job, logs
 from outrigger.runtime.config import Placement, place
+from outrigger.runtime.stopping import EXPLANATIONS
 from outrigger.settings import Settings
 from outrigger.training import resuming, run_folder
 from outrigger.training.curves import draw_curves
 from outrigger.training.loop import run_steps
 from outrigger.training.monitor import KnnMonitor
+from outrigger.training.records import StepRecord
 from outrigger.training.reporting import Reporter
 from outrigger.training.saving import Saver
 from outrigger.training.schedules import Length
@@ -79,15 +81,21 @@ def train(settings: Settings) -> None:
         stack.enter_context(logs.writing_to(settings.output_dir / run_folder.LOG, rank))
         summarise(trainer, data, start, monitor)
         with Reporter(trainer, steps) as reporter:
-            run_steps(trainer, steps, batches, reporter, saver, monitor)
-        if rank == 0:
-            draw_curves(settings.output_dir)
-        if trainer.engine.updates == 0:
-            log.warning("every step overflowed and was skipped, so the weights have not moved")
-        if steps.stop < total:
-            log.info("paused after step %d; `--resume auto` continues the run", steps.stop)
-        else:
-            log.info("finished; `outrigger export %s OUT` writes the encoder", settings.output_dir)
+            last = run_steps(trainer, steps, batches, reporter, saver, monitor)
+        _conclude(trainer, last)
+
+
+def _conclude(trainer: Trainer, last: StepRecord) -> None:
+    folder = trainer.method.settings.output_dir
+    if collectives.rank() == 0 and not last.stop:  # a job that was asked to leave has little time
+        draw_curves(folder)
+    if trainer.engine.updates == 0:
+        log.warning("every step overflowed and was skipped, so the weights have not moved")
+    if last.step < trainer.length.steps:
+        why = f", because {EXPLANATIONS[last.stop]}" if last.stop else ""
+        log.info("paused after step %d%s; `--resume auto` continues the run", last.step, why)
+    else:
+        log.info("finished; `outrigger export %s OUT` writes the encoder", folder)
 
 
 def _resolved(settings: Settings, placement: Placement) -> Settings:

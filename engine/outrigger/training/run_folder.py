@@ -32,6 +32,7 @@ KNN = "knn.jsonl"
 CONFIG = "config.yaml"
 DS_CONFIG = "ds_config.json"
 LOG = "train.log"
+STOP = "STOP"
 _LOCK = ".lock"
 
 SHARING_SECONDS = 70.0

@@ -1,0 +1,85 @@
+"""The ways of asking a job to save and leave. One rank's wish is passed to all by the loop."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Reason(IntEnum):
+    NONE = 0
+    SIGNAL = 1
+    STOP_FILE = 2
+    TIME_LIMIT = 3
+    LAUNCHER_GONE = 4
+
+
+EXPLANATIONS = {
+    Reason.SIGNAL: "a signal arrived",
+    Reason.STOP_FILE: "the run folder had a STOP file",
+    Reason.TIME_LIMIT: "--time-limit has passed",
+    Reason.LAUNCHER_GONE: "the launcher has ended",
+}
+
+
+@cache
+def launchers() -> list[psutil.Process]:
+    """Return the processes that started this rank. Call it early, while they are surely there.
+
+    The `deepspeed` command starts the ranks through a second launcher, and does not pass SIGTERM
+    on to it, so both are watched.
+    """
+    found = psutil.Process().parents()[:2]
+    with suppress(psutil.Error, IndexError):
+        inner, outer = found[0].cmdline(), found[1].cmdline()
+        if "deepspeed.launcher.launch" in inner and "deepspeed" in (
+            Path(w).name for w in outer[:2]
+        ):
+            return found
+    return found[:1]
+
+
+@contextmanager
+def handling_signals(handler: Any) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, original in before.items():
+            signal.signal(number, original)
+
+
+class StopRequests:
+    """What this rank knows. Its signals count only within `handling_signals(self.on_signal)`."""
+
+    def __init__(self, file: Path | None, time_limit: float | None) -> None:
+        self.file, self.signalled = file, False
+        self.deadline = psutil.Process().create_time() + (time_limit or float("inf"))
+
+    def on_signal(self, *_: object) -> None:
+        self.signalled = True
+
+    def reason(self) -> Reason:
+        if self.file and self.file.exists():
+            self.file.unlink(missing_ok=True)  # or it would stop the resumed run too
+            return Reason.STOP_FILE
+        if self.signalled:
+            return Reason.SIGNAL
+        if time.time() > self.deadline:
+            return Reason.TIME_LIMIT
+        return Reason.NONE if all(map(_is_alive, launchers())) else Reason.LAUNCHER_GONE
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
