@@ -11,7 +11,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # the suite must pass without a model hub
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
-SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+SHARED_DATA = Path(os.environ.get("OUTRIGGER_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 
 
 def pytest_addoption(parser):
@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 def shared_data():
     """Other people's real images, which may not be copied into the project."""
     if not SHARED_DATA.is_dir():
-        pytest.skip("the real images in ../shared/data are absent")
+        pytest.skip(f"no real images in {SHARED_DATA}; see OUTRIGGER_TEST_DATA in the docs")
     return SHARED_DATA
 
 

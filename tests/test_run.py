@@ -269,6 +269,7 @@ def test_mistakes_about_a_run_leave_it_as_it_was(run, tmp_path):
         ({"batch_size": 50}, "48 samples, fewer than one effective batch of 50"),
         ({"batch_size": 1}, "BatchNorm would see one sample at a time"),
         ({"arch": "resnet5o"}, "resnet50"),
+        ({"arch": "test_resnet.r160_in1k"}, "names weights, but -a only chooses"),
         ({"pretrained": "./absent.pth"}, "absent.pth"),
         ({"val_data": "absent"}, "absent is not a folder"),
     ],

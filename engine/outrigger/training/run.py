@@ -140,6 +140,11 @@ def _load_weights(method: Method[Any], checkpoint: Checkpoint | None) -> str:
     if checkpoint:
         resuming.load_networks(checkpoint, method)
         return f"resumed from {checkpoint.path}"
+    if settings.pretrained is None and "." in settings.arch:
+        raise UserError(
+            f"-a {settings.arch} names weights, but -a only chooses the architecture; add "
+            "--pretrained to start from them, or `--pretrained none` for random weights"
+        )
     if settings.pretrained in (None, "none"):
         return "random weights"
     moving = method.teacher if method.teacher_moves else None
