@@ -2,6 +2,7 @@ import io
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -62,6 +63,37 @@ def test_every_mode_becomes_its_rgb_colour(mode, colour, format, expected):
     pixels = decode(saved(Image.new(mode, (8, 6), colour), format))
     assert (pixels.shape, pixels.dtype) == ((6, 8, 3), np.uint8)
     assert (pixels == expected).all()
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+def test_deep_colour_is_scaled_like_deep_grey(suffix, white):
+    deep = np.rint(PIXELS[..., ::-1] * (white / 255)).astype(np.uint16)
+    assert np.array_equal(decode(cv2.imencode(suffix, deep)[1].tobytes()), PIXELS)
+
+
+def test_deep_colour_keeps_its_transparency():
+    deep = np.array([[[0, 819, 4095, 65535], [9, 9, 9, 0]]], np.uint16)
+    assert decode(cv2.imencode(".png", deep)[1].tobytes()).tolist() == [[[255, 51, 0], [255] * 3]]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_deep_colour_is_turned_once(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    expected = decode(saved(Image.fromarray(PIXELS), exif=exif))
+    deep = PIXELS.astype("<u2")
+
+    png = cv2.imencode(".png", deep[..., ::-1])[1].tobytes()
+    body = b"eXIf" + exif.tobytes()[6:]
+    chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+    assert np.array_equal(decode(png[:33] + chunk + png[33:]), expected)
+
+    tags = {256: 56, 257: 40, 258: 16, 262: 2, 273: 8, 274: orientation, 277: 3, 279: deep.nbytes}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    tiff = b"II*\0" + struct.pack("<I", 8 + deep.nbytes) + deep.tobytes() + directory
+    assert np.array_equal(decode(tiff), expected)
 
 
 def test_an_mpo_gives_its_first_frame():

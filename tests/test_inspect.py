@@ -98,6 +98,19 @@ def test_a_preview_has_a_row_a_sample_and_repeats(data, tmp_path):
     assert not any(np.array_equal(first, second) for _, first, second in rows)
 
 
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.webp"])
+def test_a_preview_replaces_only_an_earlier_sheet(data, tmp_path, capsys, name):
+    file = tmp_path / name
+    assert inspect(data, "--preview", file, "--cropsize", 32) == 0
+    first = file.read_bytes()
+    assert inspect(data, "--preview", file, "--cropsize", 32, "--seed", 1) == 0
+    assert file.read_bytes() != first
+    Image.new("RGB", (8, 8)).save(file)
+    photo = file.read_bytes()
+    assert inspect(data, "--preview", file) == 1
+    assert file.read_bytes() == photo and "not a preview sheet" in capsys.readouterr().err
+
+
 def test_a_preview_of_pairs_shows_both_sides_in_three_views(tmp_path):
     pair = encoded(np.full((20, 20, 3), 90, np.uint8)), encoded(np.zeros((20, 20, 3), np.uint8))
     write_dataset([Sample(pair, ("png", "png"), None, "")], tmp_path, kind="pairs")

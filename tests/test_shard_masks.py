@@ -1,5 +1,6 @@
 from collections import Counter
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -140,6 +141,65 @@ def test_white_is_the_region_of_a_black_and_white_mask(tmp_path, mask):
     assert anchor_columns(tmp_path / "out") == [[0]]
 
 
+@pytest.mark.parametrize(
+    "masks",
+    [
+        [stripes(255, 255, 0)] * 4 + [stripes(255, 255, 128, 0)],
+        [stripes(255, 255, 128, 0)] * 2,
+        [stripes(255, 255, 0)] + [stripes(1, 1, 0)] * 4,
+    ],
+    ids=["one soft edge", "all soft edges", "0/1 and 0/255"],
+)
+def test_white_that_may_be_region_or_void_needs_ignore(tmp_path, capsys, masks):
+    for name, mask in enumerate(masks):
+        label_maps(tmp_path, mask, name)
+    assert shard(tmp_path, tmp_path / "out", "label-maps") == 1
+    error = capsys.readouterr().err
+    assert "masks/0.png" in error and "--ignore" in error
+    assert shard(tmp_path, tmp_path / "out", "label-maps", "--ignore", 0, 128) == 0
+    assert anchor_columns(tmp_path / "out") == [[0, 1]] * len(masks)
+
+
+def test_wide_void_and_a_mask_of_void_alone_leave_255_as_void(tmp_path):
+    for name, mask in enumerate([stripes(1, 255, 255, 0), stripes(150, 255, 0), stripes(255, 0)]):
+        label_maps(tmp_path, mask, name)
+    assert shard(tmp_path, tmp_path / "out", "label-maps") == 0
+    assert anchor_columns(tmp_path / "out") == [[0], [0]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "columns"),
+    [
+        ([], [[0], [0], [1], [1]]),
+        (["--ignore", "#000000", "#000080"], [[0], [0], [2], [2]]),
+    ],
+)
+def test_colours_are_looked_up_in_each_palette(tmp_path, capsys, flags, columns):
+    for name, order in (("a", [1, 0, 3, 2]), ("b", [2, 3, 1, 0])):
+        mask = Image.fromarray(stripes(*map(order.index, (1, 2, 3, 0))))
+        mask.putpalette(COLOURS[order].tobytes())
+        label_maps(tmp_path, mask, name)
+    shard(tmp_path, tmp_path / "out", "label-maps", *flags)
+    assert anchor_columns(tmp_path / "out") == columns
+    printed = capsys.readouterr().out
+    assert ("index 0 is not black" in printed) == (not flags) and "no mask" not in printed
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        np.dstack([stripes(1, 2, 2, 65535, 0, dtype=np.uint16)] * 3),
+        np.dstack([stripes(1, 2, 2, 0), stripes(0), stripes(0)]),
+    ],
+    ids=["grey", "one channel"],
+)
+def test_a_16_bit_rgb_mask_keeps_its_small_ids(tmp_path, mask):
+    label_maps(tmp_path, stripes(0))
+    cv2.imwrite(str(tmp_path / "masks/a.png"), mask.astype(np.uint16))
+    shard(tmp_path, tmp_path / "out", "label-maps")
+    assert anchor_columns(tmp_path / "out") == [[0], [1, 2]]
+
+
 def test_ignore_replaces_the_defaults_and_takes_colours(tmp_path, capsys):
     label_maps(tmp_path, COLOURS[stripes(0, 1, 2, 3)])
     shard(tmp_path, tmp_path / "out", "label-maps", "--ignore", "#800000", "224,224,192", 77)
@@ -156,11 +216,11 @@ def test_a_region_must_cover_more_than_the_minimum(tmp_path):
     assert anchor_columns(tmp_path / "larger") == [[2]]
 
 
-def turned(pixels, orientation):
+def turned(pixels, orientation, format="PNG"):
     """Store the pixels turned, with the EXIF orientation that turns them back."""
     exif = Image.Exif()
     exif[274] = orientation
-    return encoded(np.rot90(pixels, {6: 1, 3: 2}[orientation]), exif=exif)
+    return encoded(np.rot90(pixels, {6: 1, 3: 2}[orientation]), format, exif=exif)
 
 
 @pytest.mark.parametrize(
@@ -169,13 +229,17 @@ def turned(pixels, orientation):
         (6, encoded(stripes(1, 0)), []),
         (6, encoded(np.rot90(stripes(1, 0))), []),
         (3, turned(stripes(1, 0), 3), []),
+        (6, turned(stripes(1, 0), 6, "TIFF"), []),
         (3, encoded(stripes(1, 0)), []),
         (3, encoded(np.rot90(stripes(1, 0), 2)), ["--mask-orientation", "stored"]),
     ],
-    ids=["upright", "stored", "own EXIF", "doubtful", "told"],
+    ids=["upright", "stored", "own EXIF", "own TIFF tag", "doubtful", "told"],
 )
-def test_a_mask_stays_aligned_with_a_rotated_photo(tmp_path, capsys, orientation, mask, flags):
-    put(tmp_path / "images/a.png", turned(PHOTO, orientation))
+@pytest.mark.parametrize("format", ["PNG", "TIFF"])
+def test_a_mask_stays_aligned_with_a_rotated_photo(
+    tmp_path, capsys, format, orientation, mask, flags
+):
+    put(tmp_path / f"images/a.{format}", turned(PHOTO, orientation, format))
     put(tmp_path / "masks/a.png", mask)
     shard(tmp_path, tmp_path / "out", "label-maps", *flags)
     assert anchor_columns(tmp_path / "out") == [[0]]

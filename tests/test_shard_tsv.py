@@ -63,6 +63,14 @@ def test_a_file_gives_the_same_shards_however_it_was_saved(tmp_path, text):
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
 
 
+def test_only_the_first_row_can_be_a_header(tmp_path, capsys):
+    text = "\nkey\tlabel\timage\na\tcat\tshort\n" + table()
+    assert shard(tmp_path, text) == 0
+    printed = capsys.readouterr()
+    assert printed.out.count("as a header") == 1 and "line 3: bad row" in printed.err
+    assert shard(tmp_path, text, "--strict", out="strict") == 1
+
+
 def test_a_bad_row_is_named_by_its_line(tmp_path, capsys):
     bad = ["a\t1\tshort", f"b\t1\t{'!' * 40}", "", f"c\t1\t{BASE64[0][:200]}", "stray"]
     assert shard(tmp_path, bad[0] + "\n" + table() + "\n".join(bad[1:])) == 0

@@ -1,6 +1,7 @@
 """Encoded bytes to upright RGB pixels, the same way for sharding, training and evaluation."""
 
 import io
+import re
 import struct
 import warnings
 
@@ -38,6 +39,14 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_INVERSE = {
+    Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
+    Image.Transpose.ROTATE_270: Image.Transpose.ROTATE_90,
+}
+"""Every other turn undoes itself."""
+
+_DEEP_COLOUR = re.compile(r"'(RGB[AX]?|LA);16[BLN]'")
+"""Pillow's raw modes for PNG and TIFF that keep only the high byte of each value."""
 
 
 class UnreadableImage(ValueError):
@@ -59,7 +68,12 @@ def load(data: bytes) -> Image.Image:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            # Loading forgets both of these, and turns a TIFF upright.
+            applied = upright_turn(image) if image.format == "TIFF" else None
+            deep = _DEEP_COLOUR.search(str(image.tile[:1]))
             image.load()
+            if deep or applied is not None:
+                image = _as_stored(_deep_colour(data) if deep else image, image, applied)
     except UnidentifiedImageError:
         raise UnreadableImage(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
@@ -71,6 +85,29 @@ def load(data: bytes) -> Image.Image:
     if extension(image) == "jpg":
         _check_jpeg(data)
     return image
+
+
+def _deep_colour(data: bytes) -> Image.Image:
+    """Decode all 16 bits with OpenCV, which, like Pillow, turns a TIFF upright and not a PNG."""
+    import cv2  # slow to import, seldom needed
+
+    pixels = np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED))
+    rgb, alpha = pixels[..., 2::-1], pixels[..., 3:]
+    if (rgb == rgb[..., :1]).all() and (alpha == 65535).all():
+        return Image.fromarray(rgb[..., 0])  # a mask's ids stay exact
+    return Image.fromarray(np.dstack([_to_8_bits(rgb), (alpha >> 8).astype(np.uint8)]))
+
+
+def _as_stored(
+    pixels: Image.Image, loaded: Image.Image, applied: Image.Transpose | None
+) -> Image.Image:
+    """Undo the decoder's turn, and give the pixels the format and orientation of their file."""
+    how = upright_turn(loaded) if applied is None else applied
+    stored = pixels if applied is None else pixels.transpose(_INVERSE.get(applied, applied))
+    stored.format = loaded.format
+    orientations = {value: tag for tag, value in _TO_UPRIGHT.items()}
+    stored.getexif()[ExifTags.Base.Orientation] = 1 if how is None else orientations[how]
+    return stored
 
 
 def _check_jpeg(data: bytes) -> None:
@@ -111,7 +148,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Scale deep grey values, which Pillow would clip to white.
+    """Scale deep values, which Pillow would clip to white or cut to their high byte.
 
     Sensors store 10 or 12 bits in 16, and dividing those by 65,535 leaves a black image. So white
     is the top of the smallest usual range that holds every value.

@@ -1,6 +1,7 @@
 """A mask file as one integer a pixel, whether it is palette, grey, 16-bit or colour-coded."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
@@ -8,11 +9,13 @@ from PIL import Image
 from outrigger_data import images
 
 COLOUR = 1 << 32
-"""Added to 0xRRGGBB, to keep colours apart from numbers. A grey pixel is its grey level."""
+"""Added to 0xRRGGBB, to keep colours apart from numbers."""
+BLACK = COLOUR
+WHITE = COLOUR | 0xFFFFFF
 
 
 def label_map(mask: Image.Image) -> np.ndarray:
-    """Return the values, (height, width). A palette gives its indices, and transparency 0."""
+    """Return the values, (height, width): a palette's indices, grey's level, 0 if transparent."""
     if mask.mode == "1":
         mask = mask.convert("L")
     if len(mask.getbands()) == 1:
@@ -23,6 +26,17 @@ def label_map(mask: Image.Image) -> np.ndarray:
     red, green, blue, alpha = np.asarray(mask.convert("RGBA")).transpose(2, 0, 1).astype(np.int64)
     colour = COLOUR | red << 16 | green << 8 | blue
     return np.where((red == green) & (green == blue), red, colour) * (alpha > 0)
+
+
+def value_colours(mask: Image.Image, values: Iterable[int]) -> dict[int, int]:
+    """Return the colour in which the mask shows each value. Transparent counts as black."""
+    shown = {value: value for value in values}
+    if mask.mode == "P":
+        swatch = mask.crop((0, 0, 256, 1))  # keeps the palette and its transparency
+        swatch.putdata(range(256))
+        palette = label_map(swatch.convert("RGBA"))[0].tolist()
+        shown = {index: palette[index] for index in shown}
+    return {v: COLOUR | c * 0x010101 if 0 <= c <= 255 else c for v, c in shown.items()}
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:
@@ -40,7 +54,7 @@ def parse_value(text: str) -> int:
         red, green, blue = bytes.fromhex(text[1:])
     else:
         red, green, blue = bytes(map(int, text.split(",")))
-    return red if red == green == blue else COLOUR | red << 16 | green << 8 | blue
+    return COLOUR | red << 16 | green << 8 | blue
 
 
 def format_value(value: int) -> str:

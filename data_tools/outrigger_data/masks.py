@@ -16,7 +16,16 @@ from PIL import Image
 from outrigger_data import images
 from outrigger_data.conversion import Conversion, Options, Skip, Summary, printable
 from outrigger_data.errors import UserError
-from outrigger_data.label_maps import COLOUR, count_values, format_value, label_map, parse_value
+from outrigger_data.label_maps import (
+    BLACK,
+    COLOUR,
+    WHITE,
+    count_values,
+    format_value,
+    label_map,
+    parse_value,
+    value_colours,
+)
 from outrigger_data.layouts import LAYOUTS, VOC_AUG, Layout, Scene
 from outrigger_data.originals import encode, read_file, shrunk_size, skip_if_unreadable
 from outrigger_data.writer import Sample
@@ -27,6 +36,7 @@ Orientation = Literal["upright", "stored"]
 MIN_AREA = 0.01
 BACKGROUND_AND_VOID = (0, 255, 65535, parse_value("#e0e0c0"))  # the last is void in VOC's colours
 _WEBP_MAX_SIDE = 16383
+_FAINT = 32  # a soft edge has brighter greys than this, and VOC's class numbers stay below it
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +45,14 @@ class _Mask:
     path: str
     pixels: dict[int, int]
     """How many pixels have each value."""
+    colours: dict[int, int]
+    """The colour of each value."""
     fits: tuple[Orientation, ...]
     """The orientations in which it has the photo's size; none if the photo needs no turn."""
+
+    def matching(self, wanted: Collection[int]) -> set[int]:
+        """Return the values that are wanted by number or by colour."""
+        return {v for v, colour in self.colours.items() if v in wanted or colour in wanted}
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +98,8 @@ def shard_masks(
         _Region(
             mask.photo, mask.path, values, turn if len(mask.fits) > 1 else "stored" in mask.fits
         )
-        for mask in masks
-        for values in _large_regions(mask, chosen, ignored, min_area, job)
+        for mask, left_out in zip(masks, ignored, strict=True)
+        for values in _large_regions(mask, chosen, left_out, min_area, job)
     ]
     if not regions:
         values = ", ".join(map(format_value, sorted({v for m in masks for v in m.pixels})[:12]))
@@ -120,7 +136,9 @@ def _measure(root: Path, scene: Scene, colours: bool) -> list[_Mask | Skip]:
         if not fits:
             detail = "it is {}×{}, and {} is {}×{}".format(*size, scene.photo, *sizes["upright"])
             raise Skip(path, "size mismatch", detail)
-        return _Mask(scene.photo, path, pixels, () if settled else fits)
+        return _Mask(
+            scene.photo, path, pixels, value_colours(mask, pixels), () if settled else fits
+        )
 
     results: list[_Mask | Skip] = []
     for path in scene.masks:
@@ -133,22 +151,65 @@ def _measure(root: Path, scene: Scene, colours: bool) -> list[_Mask | Skip]:
 
 def _ignored_values(
     masks: list[_Mask], layout: Layout, ignore: Collection[int] | None, job: Conversion
-) -> set[int]:
+) -> list[set[int]]:
+    """Return, for each mask, the values that make no anchor."""
     present = {value for mask in masks for value in mask.pixels}
     if ignore is not None:
-        if absent := ", ".join(format_value(value) for value in ignore if value not in present):
+        known = present.union(*(mask.colours.values() for mask in masks))
+        if absent := ", ".join(format_value(value) for value in ignore if value not in known):
             job.notes.append(f"values of --ignore that occur in no mask: {absent}")
-        return set(ignore)
+        return [mask.matching(ignore) for mask in masks]
     if layout.regions is not None:
-        return set()
+        return [set() for _ in masks]
+    background = _background(masks, job)
+    void: tuple[int, ...] = BACKGROUND_AND_VOID[1:]
     if present <= {0, 255, 65535}:
         job.notes.append("the masks are black and white, so white is the region")
-        return {0}
-    ignored = present.intersection(BACKGROUND_AND_VOID)
-    if ignored:
-        values = ", ".join(map(format_value, sorted(ignored)))
-        job.notes.append(f"took these values as background or void: {values}; see --ignore")
-    return ignored
+        void = ()
+    else:
+        _check_white_is_void(masks)
+        taken = [v for v in (background, *void) if any(mask.matching([v]) for mask in masks)]
+        if values := ", ".join(map(format_value, taken)):
+            job.notes.append(f"took these values as background or void: {values}; see --ignore")
+    return [mask.matching([background, *void]) for mask in masks]
+
+
+def _background(masks: list[_Mask], job: Conversion) -> int:
+    """Return 0, or black if palettes have it at another index, as after a PNG optimiser."""
+    odd = [mask for mask in masks if mask.colours.get(0, BLACK) != BLACK]
+    if not odd:
+        return 0
+    moved = [mask for mask in odd if mask.matching([BLACK]) - {255}]
+    first = (moved or odd)[0]
+    taken, other = ("black", "0") if moved else ("index 0", "'#000000'")
+    job.notes.append(
+        f"palette index 0 is not black in {printable(first.path)}, but "
+        f"{format_value(first.colours[0])}. Took {taken} as the background; "
+        f"if that is wrong, pass --ignore {other} with any void values"
+    )
+    return BLACK if moved else 0
+
+
+def _check_white_is_void(masks: list[_Mask]) -> None:
+    """Stop unless white, in most of the masks that have it, lies beside what look like classes."""
+    doubtful, beside_classes = [], 0
+    for mask in masks:
+        for white in (255, 65535):
+            if mask.colours.get(white) not in (WHITE, 65535):
+                continue
+            others = {v: n for v, n in mask.pixels.items() if v not in (0, white)}
+            if others and (max(others) < _FAINT or sum(others.values()) >= mask.pixels[white]):
+                beside_classes += 1
+            else:
+                doubtful.append((mask, white))
+    if doubtful and len(doubtful) >= beside_classes:
+        mask, white = doubtful[0]
+        other, value = next((m, v) for m in masks for v in m.pixels if v not in (0, 255, 65535))
+        raise UserError(
+            f"cannot tell whether {white} is a region or void: {printable(mask.path)} looks black "
+            f"and white, but {printable(other.path)} has the value {format_value(value)}; pass "
+            f"--ignore 0 if {white} is a region, or --ignore 0 {white} if it is void"
+        )
 
 
 def _usual_orientation(masks: list[_Mask], job: Conversion) -> Orientation:

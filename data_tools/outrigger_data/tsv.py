@@ -97,7 +97,7 @@ def _integer(text: str) -> int | None:
 
 
 def _scan(source: Path, job: Conversion, labelled: bool) -> _Rows:
-    rows, end = _Rows(), 0
+    rows, end, first = _Rows(), 0, True
     with source.open("rb", buffering=1 << 20) as file:
         for number, line in enumerate(job.observer.track(file, None, "finding rows"), start=1):
             offset, end = end, end + len(line)
@@ -111,11 +111,12 @@ def _scan(source: Path, job: Conversion, labelled: bool) -> _Rows:
                 rows.lengths.append(len(line))
                 spelling = rows.labels.setdefault(label if labelled else "", len(rows.labels))
                 rows.spellings.append(spelling)
-            elif rows.lines or _integer(_text(fields[:2][-1])) is not None:
+            elif not first or _integer(_text(fields[:2][-1])) is not None:
                 detail = f"expected a key, a tab and a base64 image, found {_text(line[:60])!r}"
                 job.skip(Skip(f"{source.name} line {number}", "bad row", detail))
             else:
                 job.notes.append(f"took line {number} as a header: {_text(line[:60].strip())!r}")
+            first = False
     return rows
 
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageOps
+from PIL import ExifTags, Image, ImageDraw, ImageOps
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.views import View, render
@@ -16,6 +16,7 @@ GAP = 6
 HEADER = 20
 SMALLEST_CELL = 128
 BACKGROUND = (225, 225, 225)  # light, so that the black in a pair stands out
+_MARK = "Outrigger preview sheet"
 _SIDES = {"images": ("image",), "pairs": ("anchor", "non-anchor")}
 
 
@@ -31,6 +32,8 @@ def choose_views(kind: str, method: str | None, cropsize: int | None) -> tuple[V
 def check_file(file: Path) -> None:
     if file.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
         raise UserError(f"--preview {file} must end in .png, .jpg or .webp")
+    if file.exists() and not (file.is_file() and _MARK.encode() in file.read_bytes()):
+        raise UserError(f"--preview {file} exists and is not a preview sheet; choose a new name")
 
 
 def write_preview(folder: Path, file: Path, views: Sequence[View], samples: int, seed: int) -> None:
@@ -61,7 +64,9 @@ def write_preview(folder: Path, file: Path, views: Sequence[View], samples: int,
             left, top = GAP + column * step, HEADER + row * step
             sheet.paste(tile, (left + (cell - tile.width) // 2, top + (cell - tile.height) // 2))
     file.parent.mkdir(parents=True, exist_ok=True)
-    sheet.save(file)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _MARK
+    sheet.save(file, exif=exif)
 
 
 def _tiles(
