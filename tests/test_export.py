@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import timm
@@ -103,6 +104,60 @@ def test_the_card_has_the_recipe_without_credentials_or_data_paths(tmp_path):
     assert "s3cret" not in card + (out / "config.json").read_text()
 
 
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("/home/me/w.pth", "w.pth"),
+        ("local-dir:../me/exports/a/", "a"),
+        ("hf-hub:timm/resnet18.a1_in1k", "hf-hub:timm/resnet18.a1_in1k"),
+        ("facebook/dinov2-small", "facebook/dinov2-small"),
+    ],
+)
+def test_the_recipe_has_no_local_folders_and_nothing_about_the_job(tmp_path, source, shown):
+    job = {"stop_after": 7, "time_limit": 60, "workers": 2, "print_freq": 1, "keep": 3}
+    recipe = {"method": "seed", "arch": "test_resnet", "batch_size": 8, "grad_accum": 2}
+    run = write_run(tmp_path, *moco_networks(), pretrained=source, distill=source, **job, **recipe)
+    out = export(run, tmp_path / "out")
+    stored = json.loads((out / "config.json").read_text())["outrigger"]["provenance"]["settings"]
+    assert stored == recipe | {"pretrained": shown, "distill": shown}
+    assert f"distill: {shown}\n" in (out / "README.md").read_text()
+
+
+def test_the_only_file_overwritten_is_a_bare_state_dict_other_than_the_model(tmp_path, monkeypatch):
+    run, module = run_of(tmp_path, "resnet18")
+    out, state = tmp_path / "x.pth", {"conv1.weight": torch.ones(1)}
+    for precious in ({"state_dict": state}, state | {"epoch": 3}, {"encoder_q.w": torch.ones(1)}):
+        torch.save(precious, out)
+        with pytest.raises(UserError, match="holds more than an export"):
+            export(run, out, format="torchvision", overwrite=True)
+    torch.save(state, out)
+    export(run, out, format="torchvision", overwrite=True)
+    assert_same_weights(load_model(str(out)).module, module)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for model, place in (("~/x.pth", out), (out, "~/x.pth")):
+        with pytest.raises(UserError, match="is the model being exported"):
+            export(model, place, format="torchvision", overwrite=True)
+
+
+def test_a_folder_that_exists_is_filled_in_place(tmp_path, monkeypatch):
+    run, module = run_of(tmp_path, "resnet18")
+    (tmp_path / "mount" / "lost+found").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "mount")
+    export(run, ".")
+    export(run, ".", format="torchvision", overwrite=True)
+    names = {path.name for path in Path().iterdir()}
+    assert names == {"lost+found", "model.pth", "config.json", "README.md"}
+    assert_same_weights(load_model(".").module, module)
+
+
+def test_a_dilated_resnet18_goes_to_torchvision_at_stride_32(tmp_path):
+    run, module = run_of(tmp_path, "resnet18", output_stride=16)
+    with pytest.raises(UserError, match="--output-stride 32"):
+        export(run, tmp_path / "x.pth", format="torchvision")
+    out = export(run, tmp_path / "x.pth", format="torchvision", output_stride=32)
+    assert_same_weights(load_model(str(out)).module, module)
+
+
 def test_nothing_is_overwritten_unasked_and_never_anything_but_an_export(tmp_path):
     student, teacher = moco_networks()
     run = write_run(tmp_path / "run", student, teacher)
@@ -124,7 +179,7 @@ def test_nothing_is_overwritten_unasked_and_never_anything_but_an_export(tmp_pat
     [
         ("squeezenet1_1", [], "use --format torchvision"),
         ("test_resnet", ["--format", "torchvision"], "use --format timm"),
-        ("resnet18", ["--format", "torchvision", "--output-stride", "16"], "cannot dilate"),
+        ("resnet18", ["--format", "torchvision", "--output-stride", "16"], "use --format timm"),
         ("test_resnet", ["--teacher"], "no moving teacher"),
     ],
 )

@@ -132,6 +132,26 @@ def test_the_same_keys_with_other_heads_are_refused(tmp_path):
     assert load_model(str(tmp_path)).module.blocks[0].attn.num_heads == 4
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "advice"),
+    [("moco", "seed", "-a tf_efficientnet_b0"), ("seed", "moco", "--method seed")],
+)
+def test_weights_of_another_batchnorm_epsilon_are_refused(tmp_path, theirs, ours, advice):
+    source, student = (
+        Network(build_encoder("efficientnet_b0", 32, style=style)) for style in (theirs, ours)
+    )
+    run = str(write_run(tmp_path, source))
+    with pytest.raises(UserError, match=f"BatchNorm epsilon.*{advice}"):
+        load_pretrained(run, "efficientnet_b0", student, None)
+    load_pretrained(run, "efficientnet_b0", source, None)
+
+
+def test_other_encoders_start_from_any_methods_run(tmp_path):
+    source, student = moco_networks()[0], moco_networks(seed=5, style="seed")[0]
+    load_pretrained(str(write_run(tmp_path, source)), "test_resnet", student, None)
+    assert_same_weights(student, source)
+
+
 def test_only_fixed_positions_make_a_file_the_papers_vit_small(tmp_path):
     state = trained(build_encoder("vit_small", 32).module).state_dict()
     torch.save(state, tmp_path / "paper.pth")
@@ -229,6 +249,8 @@ def test_a_files_code_is_never_run(tmp_path):
         ("{folder}", "not a run, a checkpoint or an export"),
         ("resnet5O", "did you mean"),
         ("", "empty"),
+        ("facebook/dinov2-giant", "vit_giant_patch14_dinov2.lvd142m$"),
+        ("hf-hub:facebook/dinov2-with-registers-base", "vit_base_patch14_reg4_dinov2.lvd142m$"),
     ],
 )
 def test_a_wrong_source_is_named(tmp_path, source, message):
@@ -243,6 +265,8 @@ def test_semcls_default_weights_are_ones_that_timm_lists():
         assert default_pretrained(arch) in timm.list_pretrained(f"{arch}*")
     assert default_pretrained("resnet50").endswith("r-50-1000ep.pth.tar")
     assert default_pretrained("resnet18") is None
+    for arch in ("resnet50", "resnet101"):
+        assert default_pretrained(f"torchvision:{arch}") == default_pretrained(arch)
 
 
 @pytest.fixture

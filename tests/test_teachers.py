@@ -3,13 +3,15 @@ import shutil
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import normalize
+from torch.nn.functional import interpolate, normalize
 
 from outrigger.models import dinov2
+from outrigger.models.architectures import has_one_size
 from outrigger.models.encoders import build_encoder, encoder_from_spec
 from outrigger.models.fitting import differences
 from outrigger.models.heads import head_like
 from outrigger.models.layouts import guess_spec, part, split
+from outrigger.models.spec import EncoderSpec
 from outrigger.models.teachers import load_teacher
 from outrigger_data.errors import UserError
 from weight_samples import (
@@ -136,6 +138,27 @@ def test_a_timm_teacher_keeps_its_normalisation_and_takes_every_size(tmp_path):
     expected = original.forward_head(original.forward_features(pixels), pre_logits=True)
     torch.testing.assert_close(teacher.network.embed(view(160)), normalize(expected))
     torch.testing.assert_close(teacher.network.embed(view(40)).norm(dim=1), torch.ones(2))
+
+
+def test_a_teacher_of_one_size_sees_every_view_resized_to_it(tmp_path):
+    small = {"embed_dim": 24, "depth": 1}
+    original = write_timm_folder(tmp_path, "beit_base_patch16_224", **small)
+    network = load(tmp_path, sizes=(256, 96)).network
+    for size in (256, 224, 96):
+        pixels = (view(size).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+        pixels = interpolate(pixels, 224, mode="bilinear", antialias=True)
+        expected = original.forward_head(original.forward_features(pixels), pre_logits=True)
+        torch.testing.assert_close(network.embed(view(size)), normalize(expected))
+    network.encoder.bfloat16()
+    network.compute_dtype = torch.bfloat16
+    assert network.embed(view(96)).isfinite().all()
+
+
+def test_only_teachers_that_cannot_take_other_sizes_are_resized():
+    for arch in ("maxvit_tiny_tf_224", "torchvision:vit_b_16", "torchvision:maxvit_t"):
+        assert has_one_size(EncoderSpec(arch, 224))
+    for arch in ("resnet50", "vit_small", "swin_tiny", "torchvision:swin_t"):
+        assert not has_one_size(EncoderSpec(arch, 224))
 
 
 def test_the_fingerprint_follows_weights_and_normalisation_but_not_the_path(tmp_path):

@@ -23,7 +23,8 @@ def add_model_arguments(parser: Parser) -> None:
         "--output_stride",
         type=int,
         choices=(8, 16, 32),
-        help="the dilation of a ResNet (default: the run's; 32 for an outside file)",
+        help="the dilation of a ResNet (default: the run's, or that in a file's saved arguments; "
+        "else 32)",
     )
     parser.add_argument("--cropsize", type=int, metavar="PX", help="default: the model's own")
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from outrigger.evaluation.model_card import model_card, shareable
+from outrigger.models import layouts
 from outrigger.models.architectures import SWAV_WIDTHS, Call, classifier_name, resolve
 from outrigger.models.encoders import REFUSALS, Encoder, first_line
 from outrigger.models.fitting import restore, same_features
@@ -26,6 +27,7 @@ from outrigger_data.errors import UserError
 
 CARD = "README.md"
 FILE_SUFFIXES = (".pth", ".pt")
+SCRATCH = ".outrigger-export-"
 
 # The same networks, with the same keys, in both libraries.
 IN_BOTH = (
@@ -50,15 +52,16 @@ def export(
 
     The export appears only once the library has loaded it and given the encoder's features.
     """
-    out = Path(out)
-    single_file = out.suffix in FILE_SUFFIXES
+    out = Path(out).expanduser()
+    source = Path(str(model).removeprefix("local-dir:")).expanduser()
+    single_file = out.suffix in FILE_SUFFIXES and not out.is_dir()
     if format not in EXPORT_WEIGHTS:
         raise UserError(f"the format {format!r} is unknown; use timm or torchvision")
     if single_file and format == "timm":
         raise UserError(
             f"a timm export is a folder; drop {out.suffix}, or add --format torchvision"
         )
-    check_destination(out, Path(model), overwrite)
+    check_destination(out, source, overwrite)
 
     weights = find_weights(str(model))
     encoder = restore(
@@ -69,8 +72,10 @@ def export(
     config = describe(encoder, call, provenance)
 
     target = out.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+    # A folder that exists stays: it may be a mount point, or somebody's working directory.
+    home = target if target.is_dir() else target.parent
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home, prefix=SCRATCH) as scratch:
         folder = Path(scratch) / "new"  # the scratch folder itself is private to this user
         folder.mkdir()
         (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
@@ -83,26 +88,44 @@ def export(
             )
         card = model_card(encoder, call, provenance, classifier)
         (folder / CARD).write_text(card, encoding="utf-8")
-        check_destination(out, Path(model), overwrite)  # loading may have taken minutes
+        check_destination(out, source, overwrite)  # loading may have taken minutes
         if target.is_dir():
-            target.rename(Path(scratch) / "old")
-        (folder / EXPORT_WEIGHTS[format] if single_file else folder).replace(target)
+            for name in (EXPORT_WEIGHTS[format], CARD, EXPORT_CONFIG):
+                (folder / name).replace(target / name)
+            for name in set(EXPORT_WEIGHTS.values()) - {EXPORT_WEIGHTS[format]}:
+                (target / name).unlink(missing_ok=True)
+        else:
+            (folder / EXPORT_WEIGHTS[format] if single_file else folder).replace(target)
     return out
 
 
 def check_destination(out: Path, model: Path, overwrite: bool) -> None:
-    names = {entry.name for entry in out.iterdir()} if out.is_dir() else None
-    if not out.exists() or names == set():
+    if not out.exists():
         return
-    if names is None:
-        replaceable = out.suffix in FILE_SUFFIXES and out.resolve() != model.resolve()
+    if not out.is_dir():
+        if out.resolve() == model.resolve():
+            raise UserError(f"{out} is the model being exported; choose another place")
+        replaceable = out.suffix in FILE_SUFFIXES and is_bare_state_dict(out)
     else:
+        names = {e.name for e in out.iterdir() if not e.name.startswith((SCRATCH, "lost+found"))}
+        if not names:
+            return
         ours = {EXPORT_CONFIG, CARD, *EXPORT_WEIGHTS.values()}
         replaceable = names <= ours and "outrigger" in read_config(out)
     if not replaceable:
         raise UserError(f"{out} exists and holds more than an export; choose another place")
     if not overwrite:
         raise UserError(f"{out} exists; choose another place, or add --overwrite")
+
+
+def is_bare_state_dict(file: Path) -> bool:
+    """Whether `file` holds one model's tensors, with no training state or method's heads."""
+    try:
+        stored = torch.load(file, "meta", weights_only=True)
+        only_tensors = all(isinstance(value, torch.Tensor) for value in stored.values())
+        return only_tensors and layouts.split(stored, file.name)[0] is layouts.PLAIN
+    except Exception:  # another program's file can raise nearly anything
+        return False
 
 
 def library_call(encoder: Encoder, format: str) -> Call:
@@ -118,6 +141,12 @@ def library_call(encoder: Encoder, format: str) -> Call:
     if call.library != format:
         if name not in IN_BOTH:
             raise UserError(f"{spec.arch} is {call.library}'s model; use --format {call.library}")
+        if name in layouts.BASIC_RESNETS.values() and spec.output_stride in (8, 16):
+            raise UserError(
+                f"torchvision cannot dilate {name} to output stride {spec.output_stride}; use "
+                "--format timm with a folder as OUT, or --output-stride 32 for the same weights "
+                "without dilation"
+            )
         call = resolve(replace(spec, arch=name if format == "timm" else f"torchvision:{name}"))
     # How the first weights were drawn is of no use to a model that loads its own.
     arguments = {k: v for k, v in call.arguments.items() if not k.startswith("zero_init")}

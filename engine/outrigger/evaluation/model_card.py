@@ -1,25 +1,35 @@
 """The README of an export: how to load it, and how it was trained."""
 
 import json
+from pathlib import PurePath
 from typing import Any
 
 import yaml
 
+from outrigger.models import dinov2
 from outrigger.models.architectures import Call
 from outrigger.models.encoders import Encoder
 from outrigger.models.weight_files import without_secrets
+from outrigger.settings import Settings, declared
 
-# An export is made to be passed on, and these name the user's disks or hold shell commands.
-PRIVATE_SETTINGS = ("data", "val_data", "output_dir", "resume", "config", "ds_config")
+# What a resume may change says where and how a job ran, and is no part of the recipe, bar these.
+RECIPE_TOO = {"pretrained", "batch_size", "grad_accum", "precision"}
+LEFT_OUT = {n for n in Settings.model_fields if declared(Settings, n)["may_change"]} - RECIPE_TOO
+SOURCES = ("pretrained", "distill")
 
 
-def shareable(value: Any) -> Any:
-    """Return a run's provenance without its locations, and without credentials in URLs."""
+def shareable(value: Any, key: str = "") -> Any:
+    """Return a run's provenance fit to be passed on: its recipe, without folders or credentials."""
     if isinstance(value, dict):
-        return {k: shareable(v) for k, v in value.items() if k not in PRIVATE_SETTINGS}
+        return {k: shareable(v, k) for k, v in value.items() if k not in LEFT_OUT}
     if isinstance(value, list):
         return [shareable(item) for item in value]
-    return without_secrets(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    remote = "://" in value or value.startswith(("hf-hub:", "timm/", *dinov2.REPOSITORIES))
+    if key in SOURCES and not remote:
+        return PurePath(value.removeprefix("local-dir:")).name
+    return without_secrets(value)
 
 
 def model_card(

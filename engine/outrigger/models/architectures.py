@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -117,6 +117,15 @@ def torchvision_call(name: str, spec: EncoderSpec) -> Call:
     if name == "maxvit_t":
         arguments["input_size"] = (spec.cropsize, spec.cropsize)
     return Call("torchvision", name, arguments)
+
+
+def has_one_size(spec: EncoderSpec) -> bool:
+    """Whether the model is built for its crop size, and cannot be told to take others too."""
+    plain, widened = (
+        resolve(replace(spec, extra_sizes=sizes)).arguments for sizes in ((), (2 * spec.cropsize,))
+    )
+    sized = bool(plain.keys() & {"img_size", "image_size", "input_size"})
+    return sized and not any(flags.items() <= widened.items() for flags in ANY_SIZE.values())
 
 
 def create(call: Call, spec: EncoderSpec) -> nn.Module:

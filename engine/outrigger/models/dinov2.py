@@ -5,6 +5,7 @@ import re
 import torch
 
 from outrigger.models.weight_files import Tensors
+from outrigger_data.errors import UserError
 
 REPOSITORIES = {
     f"facebook/dinov2-{size}": f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")
@@ -21,6 +22,17 @@ RENAMES = {
     r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
     r"^layernorm": "norm",
 }
+
+
+def check_readable(repository: str) -> None:
+    """Refuse the authors' other DINOv2 repositories, by the name of timm's copy."""
+    match = re.match(r"facebook/dinov2.*?(small|base|large|giant)", repository)
+    if match and repository not in REPOSITORIES:
+        registers = "_reg4" if "registers" in repository else ""
+        raise UserError(
+            f"{repository} is not in timm's format; use timm's copy of the encoder, "
+            f"vit_{match[1]}_patch14{registers}_dinov2.lvd142m"
+        )
 
 
 def with_timm_keys(tensors: Tensors) -> Tensors:

@@ -125,17 +125,27 @@ def check_same_network(spec: EncoderSpec, stored: EncoderSpec, weights: Weights)
 
     Heads, padding and activations leave no trace in a state dict, so both models are run.
     """
-    theirs = replace(spec, arch=stored.arch, model_args=stored.model_args)
-    if (spec.arch.partition(".")[0], spec.model_args) == (
-        theirs.arch.partition(".")[0],
-        theirs.model_args,
-    ):
-        return
+    theirs = replace(spec, arch=stored.arch, model_args=stored.model_args, style=stored.style)
+    base = spec.arch.partition(".")[0]
+    if base == theirs.arch.partition(".")[0]:
+        built, trained = (resolve(one).arguments.get("bn_eps", 1e-5) for one in (spec, theirs))
+        if built != trained and spec.style != theirs.style:
+            fix = (
+                f"use --pretrained none, a SEED run, or -a tf_{base} --pretrained timm"
+                if spec.style == "seed"
+                else "use --method seed, or other --pretrained weights"
+            )
+            raise UserError(
+                f"{weights.name} holds a {base} with BatchNorm epsilon {trained:g}, but this "
+                f"method builds it with {built:g}, which computes other features; {fix}"
+            )
+        if spec.model_args == theirs.model_args:
+            return
     modules = [filled(one, weights.student, weights.name).module for one in (spec, theirs)]
     if not same_features(modules[0], modules[1], spec.cropsize):
-        built = f" built with {stored.model_args}" if stored.model_args else ""
+        how = f" built with {stored.model_args}" if stored.model_args else ""
         raise UserError(
-            f"{weights.name} holds a {stored.arch}{built}; {spec.arch} has the same keys but "
+            f"{weights.name} holds a {stored.arch}{how}; {spec.arch} has the same keys but "
             f"computes other features from them, so use -a {stored.arch}"
         )
 

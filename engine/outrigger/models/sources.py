@@ -30,7 +30,7 @@ SEMCL_STARTS = {
 
 def default_pretrained(arch: str) -> str | None:
     """Return the weights that SemCL starts `arch` from, if it has any."""
-    return SEMCL_STARTS.get(arch.removesuffix("_patch4_window7_224"))
+    return SEMCL_STARTS.get(arch.removeprefix("torchvision:").removesuffix("_patch4_window7_224"))
 
 
 def load_model(

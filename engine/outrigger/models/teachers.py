@@ -4,12 +4,14 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from outrigger.models.architectures import ALIASES, SWAV_WIDTHS
-from outrigger.models.fitting import differences, learned, put, restore
+from outrigger.models.architectures import ALIASES, SWAV_WIDTHS, has_one_size
+from outrigger.models.fitting import differences, learned, put, restore, stored_spec
 from outrigger.models.heads import head_like
 from outrigger.models.layouts import PLAIN, part
 from outrigger.models.network import Network
@@ -42,7 +44,12 @@ def load_teacher(
             raise UserError(
                 f"--teacher-ssl {family} contradicts {weights.name} ({weights.kind}); {fix}"
             )
-        encoder = restore(weights, arch=supplied_arch(weights, arch), extra_sizes=tuple(sizes))
+        arch = supplied_arch(weights, arch)
+        if has_one_size(stored_spec(weights, arch)):
+            encoder = restore(weights, arch=arch)
+            encoder.module.register_forward_pre_hook(partial(resize_input, encoder.spec.cropsize))
+        else:
+            encoder = restore(weights, arch=arch, extra_sizes=tuple(sizes))
         projector, found_dim = load_projector(weights, encoder.width)
     if dim not in (None, found_dim):
         raise UserError(
@@ -51,6 +58,14 @@ def load_teacher(
         )
     network = Network(encoder, projector).eval().requires_grad_(False)
     return Teacher(network, found_family, encoder.spec.arch, found_dim, fingerprint(network))
+
+
+def resize_input(size: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """Bring an encoder's `(batch, 3, H, W)` input to `size`, in fp32 whatever its precision."""
+    (pixels,) = inputs
+    if pixels.shape[2:] == (size, size):
+        return pixels
+    return F.interpolate(pixels.float(), size, mode="bilinear", antialias=True).to(pixels.dtype)
 
 
 def supplied_arch(weights: Weights, arch: str | None) -> str | None:

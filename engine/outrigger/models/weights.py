@@ -48,6 +48,7 @@ def find_weights(source: str) -> Weights:
         return from_folder(path.parent, name)  # the config beside it has the normalisation
     if path.exists():
         return from_file(path, name)
+    dinov2.check_readable(source)
     if source.startswith("timm/") or source in dinov2.REPOSITORIES:
         return from_hub(source, name)
     # Any other OWNER/NAME is more likely a mistyped path, which must not be sent to the hub.
@@ -120,6 +121,7 @@ def timm_name(arch: str) -> str:
 def from_hub(repository: str, name: str) -> Weights:
     from huggingface_hub import hf_hub_download
 
+    dinov2.check_readable(repository)
     if repository not in dinov2.REPOSITORIES:
         return from_timm(f"hf-hub:{repository}", name)
     try:
