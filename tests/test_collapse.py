@@ -37,14 +37,15 @@ def watch(kinds, caplog):
 
 @pytest.mark.parametrize("cause", KEYS)
 def test_a_collapse_is_warned_of_once_with_its_cause_and_so_is_its_end(cause, caplog):
-    warning, recovery = watch([healthy] * 3 + [KEYS[cause]] * 30 + [healthy] * 30, caplog)
+    warning, recovery = watch([healthy] * 3 + [KEYS[cause]] * 210 + [healthy] * 30, caplog)
     assert warning.startswith("collapse at step")
     assert cause in warning
     assert "recovered" in recovery
 
 
 def test_healthy_embeddings_and_a_brief_dip_get_no_warning(caplog):
-    assert watch([healthy] * 20 + [KEYS["same embedding"]] * 4 + [healthy] * 20, caplog) == []
+    dips = [KEYS["same embedding"]] * 4 + [healthy] + [KEYS["single line"]] * 100
+    assert watch([healthy] * 20 + dips + [healthy] * 20, caplog) == []
 
 
 def test_the_measures_have_their_stated_values():

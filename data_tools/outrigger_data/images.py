@@ -65,12 +65,13 @@ def load(data: bytes) -> Image.Image:
         raise UnreadableImage("the file is empty")
     try:
         with warnings.catch_warnings(action="ignore"):  # about metadata, and Pillow's own limit
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            opened = Image.open(io.BytesIO(data), formats=_FORMATS)
+            image: Image.Image = opened
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             # Loading forgets both of these, and turns a TIFF upright.
             applied = upright_turn(image) if image.format == "TIFF" else None
-            deep = _DEEP_COLOUR.search(str(image.tile[:1]))
+            deep = _DEEP_COLOUR.search(str(opened.tile[:1]))
             image.load()
             if deep or applied is not None:
                 image = _as_stored(_deep_colour(data) if deep else image, image, applied)

@@ -45,7 +45,7 @@ class _Conv2d(nn.Conv2d):
         if taps := self._taps_on(input):
             # One output pixel, as in a ResNet's last stage at 32 px. The convolution would spend
             # up to 8/9 of its time on padding.
-            x, weight, bias = _widened(input, self.weight[(..., *taps)], self.bias)
+            x, weight, bias = _widened(input, self.weight[:, :, taps[0], taps[1]], self.bias)
             output = F.linear(x.flatten(1), weight.flatten(1), bias)[..., None, None]
         else:
             output = self._conv_forward(*_widened(input, self.weight, self.bias))

@@ -58,10 +58,9 @@ class Engine:
         self.optimizer.attach(self._located.values(), placement.stage > 0, self.updates)
 
         wrapper = self.deepspeed.optimizer
-        self._scaler: Any = getattr(
-            wrapper, "loss_scale_config", getattr(wrapper, "loss_scaler", None)
-        )
-        if self._scales:
+        name = "loss_scale_config" if placement.stage == 0 else "loss_scaler"
+        self._scaler: Any = getattr(wrapper, name) if placement.precision == "fp16" else None
+        if self._scaler and self._scales:
             self._scaler.raise_error_at_min_scale = False  # the loop stops, and says why
             # DeepSpeed doubles the scale before it divides the gradient by it, and so halves that
             # step. `update` moves the scale afterwards instead.

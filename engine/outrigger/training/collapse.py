@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 PATIENCE = 5
 LEAST_SPREAD = 0.02
+
 LEAST_DIMENSIONS = 1.5
+LINE_PATIENCE = 200
+"""A student often learns its first direction well before the second."""
 LEAST_ROWS = 8
 """Fewer embeddings than this span few directions however healthy they are."""
 
@@ -67,6 +70,7 @@ class CollapseWatch:
     def __init__(self, batch: int) -> None:
         self.batch = batch
         self.recent: deque[Health] = deque(maxlen=PATIENCE)
+        self.steps_on_a_line = 0
         self.gaps: deque[float] = deque(maxlen=max(PATIENCE, GAP_SAMPLES // batch))
         self.sound_steps: int | None = None
         """Counts from the last sign of a collapse; None while there is no warning to take back."""
@@ -74,6 +78,8 @@ class CollapseWatch:
     def observe(self, step: int, health: Health) -> None:
         self.recent.append(health)
         self.gaps.append(health.view_gap)
+        on_a_line = self.batch >= LEAST_ROWS and health.dimensions < LEAST_DIMENSIONS
+        self.steps_on_a_line = self.steps_on_a_line + 1 if on_a_line else 0
         if cause := self._cause():
             if self.sound_steps is None:
                 log.warning("collapse at step %d: %s", step, cause)
@@ -95,7 +101,7 @@ class CollapseWatch:
             )
         if all(health.spread < LEAST_SPREAD for health in self.recent):
             return f"all images get nearly the same embedding. {advice}"
-        if self.batch >= LEAST_ROWS and all(h.dimensions < LEAST_DIMENSIONS for h in self.recent):
+        if self.steps_on_a_line >= LINE_PATIENCE:
             return f"the embeddings lie along a single line. {advice}"
         if len(self.gaps) == self.gaps.maxlen and fmean(self.gaps) < LEAST_VIEW_GAP:
             return f"two views of one image are no closer than views of two images. {advice}"
