@@ -97,7 +97,11 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def to_yaml(settings: Settings) -> str:
+    return as_yaml({"version": VERSION, **settings.model_dump(mode="json", exclude=NOT_SAVED)})
+
+
+def as_yaml(values: dict[str, Any]) -> str:
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096  # a long path stays on its line
-    yaml.dump({"version": VERSION, **settings.model_dump(mode="json", exclude=NOT_SAVED)}, text)
+    yaml.dump(values, text)
     return text.getvalue()

@@ -4,12 +4,11 @@ import json
 from pathlib import PurePath
 from typing import Any
 
-import yaml
-
 from outrigger.models import dinov2
 from outrigger.models.architectures import Call
 from outrigger.models.encoders import Encoder
 from outrigger.models.weight_files import without_secrets
+from outrigger.recipes import as_yaml
 from outrigger.settings import Settings, declared
 
 # What a resume may change says where and how a job ran, and is no part of the recipe, bar these.
@@ -77,6 +76,6 @@ def model_card(
         "```",
     ]
     if settings := provenance.get("settings"):
-        recipe = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).rstrip()
+        recipe = as_yaml(settings).rstrip()
         lines += ["", "## Recipe", "", "```yaml", recipe, "```"]
     return "\n".join(lines) + "\n"
