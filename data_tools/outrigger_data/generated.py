@@ -35,17 +35,17 @@ def write_classes(folder: Path, per_class: int, seed: int) -> None:
 
 
 def write_scenes(folder: Path, count: int, seed: int) -> None:
-    """Write `images/` and `masks/`: a disc of one pattern, on a ground of another."""
+    """Write `images/` and `masks/`: one pattern above the horizon, and another below."""
+    # Every mask is the same. Otherwise so short a run would learn only the outlines.
+    sky = np.indices((SIZE, SIZE))[0] < SIZE // 2
     random = np.random.default_rng(seed)
     for part in ("images", "masks"):
         (folder / part).mkdir(parents=True)
     for number in range(count):
-        inside, outside = random.choice(list(PATTERNS), 2, replace=False)
-        centre = random.uniform(0.2, 0.8, (2, 1, 1)) * SIZE
-        disc = np.hypot(*(np.indices((SIZE, SIZE)) - centre)) < random.uniform(0.35, 0.5) * SIZE
-        pixels = np.where(disc[..., None], _pattern(inside, random), _pattern(outside, random))
+        above, below = random.choice(list(PATTERNS), 2, replace=False)
+        pixels = np.where(sky[..., None], _pattern(above, random), _pattern(below, random))
         Image.fromarray(pixels).save(folder / "images" / f"{number}.png")
-        Image.fromarray(disc.astype(np.uint8)).save(folder / "masks" / f"{number}.png")
+        Image.fromarray(sky.astype(np.uint8)).save(folder / "masks" / f"{number}.png")
 
 
 def _pattern(name: str, random: np.random.Generator) -> NDArray[np.uint8]:

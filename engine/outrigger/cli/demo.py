@@ -15,12 +15,13 @@ from outrigger_data.errors import UserError
 
 # Sized for two CPU cores.
 SMALL = "--ranks 2 --ds-config zero2 --precision fp32 -a test_resnet --cropsize 32 --no-blur -p 20"
-ADAMW = "--optimizer adamw --weight-decay 0.05 --crop-min 0.4 --save-every 1000 --eval-every 1000"
+ADAMW = "--optimizer adamw --weight-decay 0.05 --save-every 1000 --eval-every 1000"
 HEADS = "--moco-dim 32 --moco-mlp-dim 128 --moco-m 0.9 --moco-t 0.2"
 RECIPES = {
-    "mocov3": f"{HEADS} -b 96 --epochs 4 --warmup-epochs 0.5 --lr 0.01",
-    "semcl": f"{HEADS} -b 32 --iters 60 --lr 0.02 --loss-mode mocov3",
-    "seed": "-b 96 --epochs 3 --warmup-epochs 0 --lr 0.01 --queue 1024 --distill-t 0.05",
+    "mocov3": f"{HEADS} -b 96 --epochs 4 --warmup-epochs 0.5 --lr 0.01 --crop-min 0.4",
+    "semcl": f"{HEADS} -b 32 --iters 110 --lr 0.025 --crop-min 0.3 --loss-mode mocov3",
+    "seed": "-b 96 --epochs 3 --warmup-epochs 0 --lr 0.01 --crop-min 0.4 --queue 1024 "
+    "--distill-t 0.05",
 }
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -116,10 +115,13 @@ def _first_line(error: Exception) -> str:
 def _fail(store: dist.Store, message: str, code: int) -> NoReturn:
     """The first rank to fail speaks for the job: later failures are the same, or follow from it."""
     ranks, deadline = collectives.world_size(), time.monotonic() + LINGER_SECONDS
-    # The store lives in rank 0. If it is gone, rank 0 has spoken or the launcher will.
+    # The store lives in rank 0. If it is gone, rank 0 has spoken or the launcher will, and the
+    # C++ stack that PyTorch prints about it would bury their message.
+    terminal = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     with contextlib.suppress(dist.DistError, KeyboardInterrupt):
         if store.add("failed", 1) == 1:
-            print(message, file=sys.stderr, flush=True)
+            os.write(terminal, f"{message}\n".encode(errors="backslashreplace"))
             store.set("reported", "1")
         # A launcher kills the whole job when a rank exits, so none may go before the message is
         # out; and rank 0 stays a little, so that the others can still ask it.
