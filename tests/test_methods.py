@@ -111,7 +111,7 @@ def test_chance_and_score_mean_what_they_say(name, values, count):
     assert built.loss(blind, keys, rows).item() == pytest.approx(built.chance_loss())
     perfect = keys[rows] if name == "seed" else keys[rows].roll(-1, dims=1)
     assert built.score(perfect, keys, rows).item() == pytest.approx(1)
-    assert built.score(-perfect, keys, rows).item() == pytest.approx(-1 if name == "seed" else 0)
+    assert built.score(-perfect, keys, rows).item() == 0
 
 
 @pytest.mark.parametrize("teacher_temp", [1e-4, 0.05])

@@ -73,11 +73,16 @@ class Method(ABC, Generic[S]):
 
         By default: the share of first views whose nearest second-view key is their own.
         """
-        nearest = (queries[:, 0] @ keys[:, 1].T).argmax(dim=1)
-        return (nearest == torch.arange(rows.start, rows.stop, device=keys.device)).float().mean()
+        return share_nearest_own(queries[:, 0], keys[:, 1], rows)
 
     def remember(self, keys: Tensor) -> None:
         """Update `state` from the whole batch's keys, once after each update that is applied."""
+
+
+def share_nearest_own(queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+    """Return the share of `queries`, `(rows, dim)`, nearest their own of `keys`, `(batch, dim)`."""
+    nearest = (queries @ keys.T).argmax(dim=1)
+    return (nearest == torch.arange(rows.start, rows.stop, device=keys.device)).float().mean()
 
 
 def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:

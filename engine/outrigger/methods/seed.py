@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.base import Method, student_encoder
+from outrigger.methods.base import Method, share_nearest_own, student_encoder
 from outrigger.methods.queue_loss import queue_cross_entropy
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
@@ -153,8 +153,11 @@ class Seed(Method[SeedSettings]):
         return len(self.queues) * math.log(self.settings.queue + 1)
 
     def score(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
-        """Return the mean cosine between the student's and the teacher's embedding of a view."""
-        return (queries[:, 0] * keys[rows, 0]).sum(dim=1).mean()
+        """Return the share of the student's embeddings that are nearest to their own teacher's.
+
+        Their mean cosine would mislead: it falls as the student drops what all images share.
+        """
+        return share_nearest_own(queries[:, 0], keys[:, 0], rows)
 
     def remember(self, keys: Tensor) -> None:
         """Replace the oldest entries. Of the small patches, only each image's first is kept."""

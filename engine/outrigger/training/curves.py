@@ -15,7 +15,7 @@ MOST_POINTS = 1000
 PANELS = {
     "loss": "loss (dashed: chance)",
     "accuracy": "share of queries that pick their own key",
-    "agreement": "cosine between student and teacher",
+    "agreement": "share that are nearest their own teacher",
     "top1": "kNN top-1 (%)",
     "spread": "spread of the embeddings",
     "dimensions": "directions that the embeddings use",
