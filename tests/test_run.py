@@ -1,5 +1,6 @@
 """Whole runs from shards, on real ranks: the run folder, resuming, and the options that matter."""
 
+import errno
 import json
 import math
 import re
@@ -29,7 +30,7 @@ METHODS = {
 
 def register_models():
     """Tiny timm models, registered as a user's own would be."""
-    from timm.models import is_model, register_model, resnet, vision_transformer
+    from timm.models import is_model, register_model, resnet, swin_transformer, vision_transformer
 
     def small_resnet(pretrained=False, **options):
         shape = {"block": resnet.BasicBlock, "layers": (1, 1, 1, 1), "channels": (8, 8, 8, 9)}
@@ -42,7 +43,12 @@ def register_models():
         shape |= {"drop_path_rate": 0.3, "proj_drop_rate": 0.2}
         return vision_transformer._create_vision_transformer("small_vit", False, **shape | options)
 
-    for model in (small_resnet, small_vit):
+    def small_swin(pretrained=False, **options):
+        shape = {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4}
+        shape["img_size"] = 32
+        return swin_transformer._create_swin_transformer("small_swin", False, **shape | options)
+
+    for model in (small_resnet, small_vit, small_swin):
         if not is_model(model.__name__):
             register_model(model)
 
@@ -328,7 +334,7 @@ def test_ranks_that_do_not_share_the_run_folder_are_refused(ranks, data, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "arch", ["test_efficientnet", "test_convnext", "torchvision:squeezenet1_1"]
+    "arch", ["small_swin", "test_efficientnet", "test_convnext", "torchvision:squeezenet1_1"]
 )
 def test_other_families_train_under_zero_3_in_half_precision(run, arch):
     values = {"arch": arch, "cropsize": 32, "iters": 1, "warmup_epochs": 0}
@@ -368,3 +374,25 @@ def test_asking_one_rank_makes_all_save_at_that_step(ranks, data, tmp_path, how)
 def test_a_time_limit_pauses_the_run_and_the_schedule_is_unchanged(run):
     assert run("limited", time_limit="0.01s").checkpoint.step == 1
     assert_identical(run("limited", resume="auto", time_limit="1d"), run("whole"))
+
+
+def train_until_the_disk_fills(values):
+    from outrigger.training import saving
+
+    def write(file, data, real=saving.write_durably):
+        real(file, data[: len(data) // 2] if "step-2" in str(file) else data)
+        if "step-2" in str(file):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with mock.patch.object(saving, "write_durably", write):
+        train(values)
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_good(ranks, data, tmp_path):
+    values = SMALL | HEADS | {"data": data["images"], "output_dir": tmp_path, "iters": 2}
+    values |= {"save_every": 1, "keep": 1}
+    with pytest.raises(UserError, match="step-2 could not be written: No space left"):
+        ranks(1)(train_until_the_disk_fills, values)
+    assert Result.read(tmp_path).checkpoint.step == 1
+    ranks(1)(train, values | {"resume": "auto"})
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]
