@@ -52,7 +52,7 @@ def write_dataset(
         if not shards:
             raise UserError(f"no sample was usable, so nothing was written to {out}")
         index = Index(out, kind, list(classes), shards)
-        _write_durably(folder / "index.tmp", index.to_json().encode())
+        write_durably(folder / "index.tmp", index.to_json().encode())
         (folder / "index.tmp").replace(folder / INDEX)
     return index
 
@@ -106,7 +106,7 @@ def _write_shard(
         size = file.tell()
     table = io.BytesIO()
     np.save(table, np.array(rows, offsets_dtype(queue.kind, len(rows[-1][0]))))
-    _write_durably(folder / table_name, table.getvalue())
+    write_durably(folder / table_name, table.getvalue())
     return Shard(name, len(rows), size, table_name, zlib.crc32(table.getvalue()))
 
 
@@ -132,8 +132,8 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    """Reach the disk before the index does, or a power cut could leave a set that looks whole."""
+def write_durably(path: Path, data: bytes) -> None:
+    """Reach the disk before a rename does, or a power cut could leave a folder that looks whole."""
     with path.open("wb") as file:
         file.write(data)
         file.flush()

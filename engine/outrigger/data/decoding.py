@@ -10,14 +10,11 @@ import simplejpeg
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from outrigger_data.images import MAX_PIXELS, UnreadableImage, decode, upright_turn
+from outrigger_data.images import LOST_PIXELS, MAX_PIXELS, UnreadableImage, decode, upright_turn
 
 _START_OF_IMAGE = b"\xff\xd8"
 _START_OF_SCAN = b"\xff\xda"
 _METADATA = b"\xff\xe1"  # the segment of EXIF and of XMP; either can hold an orientation
-
-# What libjpeg says when it fills a part of the picture with grey. Pillow would return that.
-_LOST_PIXELS = ("premature end of data segment", "bad Huffman code", "instead of RST")
 
 # Each of Pillow's turns in OpenCV's terms: whether to transpose, then the code for `cv2.flip`.
 _TURNS = {
@@ -63,7 +60,7 @@ class Source:
         try:
             pixels = simplejpeg.decode_jpeg(self._data, min_height=height, min_width=width)
         except ValueError as error:
-            if any(sign in str(error) for sign in _LOST_PIXELS):
+            if any(sign in str(error) for sign in LOST_PIXELS):
                 raise UnreadableImage(f"damaged image: {error}") from error
             return decode(self._data), 1  # forgives stray bytes, and refuses a truncated file
         if self._colours in ("CMYK", "YCCK"):

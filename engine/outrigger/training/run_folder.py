@@ -24,6 +24,7 @@ from outrigger.checkpoint import (
 from outrigger.recipes import to_yaml
 from outrigger.settings import Settings
 from outrigger_data.errors import UserError
+from outrigger_data.writer import write_durably
 
 log = logging.getLogger(__name__)
 
@@ -193,13 +194,6 @@ def _replace(file: Path, data: bytes) -> None:
     aside = file.with_name(f".{file.name}.partial")
     write_durably(aside, data)
     aside.replace(file)
-
-
-def write_durably(file: Path, data: bytes) -> None:
-    with file.open("wb") as stream:
-        stream.write(data)
-        stream.flush()
-        os.fsync(stream.fileno())
 
 
 def sync_folder(folder: Path) -> None:
