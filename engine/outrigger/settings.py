@@ -72,6 +72,9 @@ def _in_seconds(value: Any) -> Any:
     raise ValueError("it should be seconds, or a time such as 90m, 3.5h, 2d or 23:50:00")
 
 
+Seconds = Annotated[float, BeforeValidator(_in_seconds)]
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
@@ -99,17 +102,26 @@ class Settings(BaseModel):
         "steps between lines of progress", 10, also=("-p",), may_change=True, gt=0
     )
     log_keys: bool = setting("list each step's samples in metrics.jsonl", False, may_change=True)
+    profile: bool = setting(
+        "write a profiler trace of a few early steps into the run folder", False, may_change=True
+    )
 
     epochs: int | None = setting("length of the run in epochs", None, also=("-e",), gt=0)
     iters: int | None = setting("length of the run in updates, instead of --epochs", None, gt=0)
     stop_after: int | None = setting(
         "save and pause after this step; the schedule is unchanged", None, may_change=True, gt=0
     )
-    time_limit: Annotated[float, BeforeValidator(_in_seconds)] | None = setting(
+    time_limit: Seconds | None = setting(
         "save and pause after so long: seconds, or as in 90m, 3.5h, 2d or 23:50:00",
         None,
         may_change=True,
         gt=0,
+    )
+    timeout: Seconds = setting(
+        "end the job, with each rank's stack in the log, when it makes no progress for so long",
+        600.0,
+        may_change=True,
+        ge=1,
     )
     save_every: int | None = setting(
         "steps between checkpoints (default: each epoch or half hour)", None, may_change=True, gt=0
@@ -136,9 +148,13 @@ class Settings(BaseModel):
     crop_min: float | None = setting("smallest share of the image in a crop", None, gt=0, le=1)
     blur: bool = setting("blur views as the method does; turn off for tiny images", True)
     sync_bn: bool = setting("take BatchNorm's statistics over all ranks")
+    sync_bn_scope: Annotated[Literal["job", "host"], LowerCase] = setting(
+        "the ranks that --sync-bn joins: all, or those of each host", "job"
+    )
     activation_checkpointing: bool = setting(
         "recompute the encoder's activations to save memory", False, may_change=True
     )
+    compile: bool = setting("compile the encoders with torch.compile", False, may_change=True)
 
     batch_size: int = setting(
         "samples in a micro-batch, over all ranks",

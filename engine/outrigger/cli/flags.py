@@ -59,7 +59,7 @@ def _add_setting(group: Any, name: str, methods: list[str]) -> None:
         options["metavar"] = "|".join(get_args(field.annotation))
     elif name == "method":
         options["metavar"] = "|".join(METHODS)
-    elif name == "time_limit":
+    elif name in ("time_limit", "timeout"):
         options["metavar"] = "TIME"
     elif name == "pretrained":
         options |= {"nargs": "?", "const": "timm", "metavar": "SOURCE"}

@@ -10,8 +10,10 @@ from outrigger_data.errors import UserError
 COMMANDS = {
     "demo": "generate a small image set, shard it, train on two ranks and export",
     "shard": "turn images into WebDataset shards",
+    "index": "adopt tars that another tool wrote, unchanged",
     "inspect": "count, verify and preview a sharded data set",
     "train": "pretrain on this machine",
+    "tune": "find the fastest DeepSpeed config that fits a memory budget",
     "eval": "score an encoder by nearest neighbours or a linear probe",
     "embed": "write an encoder's features of a data set, for search or clustering",
     "export": "write a trained encoder for timm or torchvision",

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from outrigger.checkpoint import Checkpoint
-from outrigger.data.dataset import Dataset
 from outrigger.data.layout import BatchLayout
 from outrigger.data.loader import Loader
 from outrigger.data.order import Order
@@ -29,18 +28,17 @@ from outrigger.training.saving import Saver
 from outrigger.training.schedules import Length
 from outrigger.training.summary import summarise
 from outrigger.training.trainer import Trainer
+from outrigger.training.training_data import open_data
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
-
-SHARD_COMMANDS = {"images": "`outrigger shard folder`", "pairs": "`outrigger shard masks`"}
 
 
 def train(settings: Settings) -> None:
     rank, device = collectives.rank(), collectives.device()
     placement = place(settings, collectives.world_size(), device)
     settings = _resolved(settings, placement)
-    data = _open_data(settings)
+    data = open_data(settings)
     order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
     total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
     length = Length(total, order.steps_per_epoch)
@@ -102,17 +100,6 @@ def _resolved(settings: Settings, placement: Placement) -> Settings:
     """Fill in what depends on the machine."""
     workers = job.default_workers() if settings.workers is None else settings.workers
     return settings.model_copy(update={"workers": workers, "precision": placement.precision})
-
-
-def _open_data(settings: Settings) -> Dataset:
-    data, wanted = Dataset(settings.data), METHODS[settings.method].data_kind
-    if data.kind != wanted:
-        raise UserError(
-            f"--method {settings.method} trains on {wanted}, and {settings.data[0]} holds "
-            f"{data.kind}; change --method, or make {wanted} with {SHARD_COMMANDS[wanted]}"
-        )
-    data.check_files(slice(collectives.rank(), None, collectives.world_size()))
-    return data
 
 
 def _enter_folder(settings: Settings, stack: ExitStack) -> Checkpoint | None:
