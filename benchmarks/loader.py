@@ -1,141 +1,135 @@
-"""Time our views against the usual PIL and torchvision recipe, on one core.
+"""The loader's work on one core: our views beside other libraries', and where our time goes.
 
-    python benchmarks/loader.py --photos FOLDER_OF_JPEGS
-
-The contenders take turns on each image, and only this process's CPU time counts, so the ratios
-hold on a busy machine. Files are read beforehand. The recipe ends with ToTensor and Normalize,
-as it does in its workers; ours hands over uint8, and normalises on the device.
+Only this process's CPU time counts, so the ratios hold on a busy machine. Files are read
+beforehand. Ours hands over uint8, and normalises on the device.
 """
 
-import argparse
-import io
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import numpy as np
+import rival_loaders
+import simplejpeg
 import torch
-from PIL import Image, ImageFilter, ImageOps
-from rich.console import Console
-from rich.table import Table
-from torchvision import transforms
+from rival_loaders import Rival
+from timing import adding_time, each_call, ratio, say, table, take_turns, timed
 
+from outrigger.data import effects
 from outrigger.data.decoding import Source
 from outrigger.data.views import View, prepare_worker, render
 from outrigger.methods.registry import default_views
 from outrigger.methods.seed import Seed
 
-Contender = Callable[[Sequence[bytes], int], object]  # takes a sample and a seed
-
 TURN = 5  # samples that a contender handles in a row
+TURNS_A_ROUND = 8
+RIVALS = {"lightly": rival_loaders.lightly, "DALI on CPU": rival_loaders.dali}
+STAGES = {
+    "Decoding": (Source, "decode"),
+    "Crop and resize": (effects, "resized_crop"),
+    "Jitter": (effects, "jitter"),
+    "Blur": (effects, "blur"),
+}
 
 
 def cases() -> dict[str, tuple[int, Sequence[View]]]:
     """By name: the images in a sample, and the views of each."""
-    patches = Seed.Settings.model_construct(**Seed.Settings.defaults)
-    patches = patches.model_copy(update={"small_patches": True})
+    patches = Seed.Settings.model_construct(**Seed.Settings.defaults, small_patches=True)
     return {
         "MoCo v3": (1, default_views("mocov3")),
         "SemCL": (2, default_views("semcl")),
         "SEED": (1, default_views("seed")),
-        "SEED, small patches": (1, Seed.views(patches)),
+        "SEED with small patches": (1, Seed.views(patches)),
     }
 
 
-def pil_transform(view: View) -> transforms.Compose:
-    def blur(image: Image.Image) -> Image.Image:
-        return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
-
-    def sometimes(p: float, step: Callable) -> list[Callable]:
-        return [transforms.RandomApply([step], p)] if p else []
-
-    crop = (
-        [transforms.RandomResizedCrop(view.size, view.crop_area)]
-        if view.crop_area
-        else [transforms.Resize(view.size), transforms.RandomCrop(view.size)]
-    )
-    jitter = sometimes(view.jitter_p, transforms.ColorJitter(*view.jitter))
-    grey = [transforms.RandomGrayscale(view.grey_p)] if view.grey_p else []
-    return transforms.Compose(
-        [
-            *crop,
-            *(grey + jitter if view.grey_first else jitter + grey),
-            *sometimes(view.blur_p, blur),
-            *sometimes(view.solarize_p, ImageOps.solarize),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-            transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-        ]
-    )
+def ours(sides: int, views: Sequence[View]) -> Rival:
+    out = [np.empty((view.size, view.size, 3), np.uint8) for _ in range(sides) for view in views]
+    seeds = count()
+    return lambda images: [
+        render(images[first : first + sides], views, next(seeds), out)
+        for first in range(0, len(images), sides)
+    ]
 
 
-def contenders(images: int, views: Sequence[View]) -> dict[str, Contender]:
-    pipelines = [pil_transform(view) for view in views]
-    out = [np.empty((view.size, view.size, 3), np.uint8) for _ in range(images) for view in views]
+def decode_alone(images: Sequence[bytes]) -> None:
+    for data in images:
+        Source(data).decode()
 
-    def recipe(sample: Sequence[bytes], seed: int) -> object:
-        opened = [Image.open(io.BytesIO(data)).convert("RGB") for data in sample]
-        return [pipeline(image) for image in opened for pipeline in pipelines]
 
+def read_bits_alone(images: Sequence[bytes]) -> None:
+    """At an eighth of the size and in grey, little is left of decoding but the Huffman codes."""
+    for data in images:
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1, strict=False)
+
+
+def race(rivals: dict[str, Rival], turns: Sequence[Sequence[bytes]]) -> dict[str, list[float]]:
+    """Return each one's seconds in each round. A round is the next few of `turns`."""
+
+    def next_turn(rival: Rival, pending: Iterator[Sequence[bytes]]) -> float:
+        return timed(time.process_time, rival, next(pending))
+
+    for rival in rivals.values():
+        rival(turns[0])  # warm up
+    calls = {name: partial(next_turn, rival, iter(turns)) for name, rival in rivals.items()}
     return {
-        "PIL recipe": recipe,
-        "Outrigger": lambda sample, seed: render(sample, views, seed, out),
-        "decoding alone": lambda sample, seed: [Source(data).decode() for data in sample],
+        name: np.reshape(seconds, (-1, TURNS_A_ROUND)).sum(axis=1).tolist()
+        for name, seconds in take_turns(calls, len(turns)).items()
     }
 
 
-def one_round(
-    rivals: dict[str, Contender], samples: Sequence[Sequence[bytes]], first_seed: int
-) -> dict[str, float]:
-    """Each contender's mean seconds a sample."""
-    seconds = dict.fromkeys(rivals, 0.0)
-    for first in range(0, len(samples), TURN):
-        for name, contender in rivals.items():
-            start = time.process_time()
-            for seed, sample in enumerate(samples[first : first + TURN], first_seed + first):
-                contender(sample, seed)
-            seconds[name] += (time.process_time() - start) / len(samples)
-    return seconds
+def shares(rival: Rival, turns: Sequence[Sequence[bytes]]) -> list[float]:
+    """Return the share of our time that each of `STAGES` takes, then the rest."""
+    spent: dict[str, list[float]] = {stage: [] for stage in STAGES}
+    with ExitStack() as stack:
+        for stage, (owner, name) in STAGES.items():
+            clocked = partial(adding_time, time.thread_time, spent[stage])
+            stack.enter_context(each_call(owner, name, clocked))
+        total = sum(timed(time.thread_time, rival, images) for images in turns)
+    parts = [sum(seconds) / total for seconds in spent.values()]
+    return [*parts, 1 - sum(parts)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--photos", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--samples", type=int, default=20, help="in each round")
-    args = parser.parse_args()
-    paths = [path for path in args.photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg")]
-    if not paths:
-        parser.error(f"no JPEG files under {args.photos}")
-
+def measure_loader(paths: Sequence[Path], rounds: int) -> None:
     random.seed(0)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     prepare_worker()
-    paths = random.sample(sorted(paths), min(len(paths), args.rounds * args.samples))
-    photos = [path.read_bytes() for path in paths]
-
-    table = Table("views", "contender", "ms a sample", "speed-up", "lowest to highest round")
-    for case, (images, views) in cases().items():
-        rivals = contenders(images, views)
+    photos = [path.read_bytes() for path in islice(cycle(paths), rounds * TURNS_A_ROUND * TURN)]
+    columns = ["Outrigger", *RIVALS, "Decoding alone"]
+    speeds, profiles = [], []
+    for case, (sides, views) in cases().items():
+        rivals = {"PIL": rival_loaders.pil(views), "Outrigger": ours(sides, views)}
+        for name, build in RIVALS.items():
+            with suppress(ModuleNotFoundError):
+                rivals[name] = build(views)
+        rivals |= {"Decoding alone": decode_alone, "Huffman": read_bits_alone}
         # A photograph stands for both sides of a pair, which must have one size.
-        samples = [[photos[i % len(photos)]] * images for i in range(args.rounds * args.samples)]
-        one_round(rivals, samples[:TURN], 0)  # warm up
-        rounds = [
-            one_round(rivals, samples[first : first + args.samples], first)
-            for first in range(0, len(samples), args.samples)
+        images = [photo for photo in photos for _ in range(sides)]
+        turns = [images[n : n + TURN * sides] for n in range(0, len(images), TURN * sides)]
+
+        seconds = race(rivals, turns)
+        each = {name: 1000 * sum(s) / len(photos) for name, s in seconds.items()}
+        ratios = [
+            ratio(seconds["PIL"], seconds[name], ".1f") if name in seconds else "not installed"
+            for name in columns
         ]
-        means = {name: statistics.mean(seconds[name] for seconds in rounds) for name in rivals}
-        for name, mean in means.items():
-            ratios = [seconds["PIL recipe"] / seconds[name] for seconds in rounds]
-            speed_up = f"{means['PIL recipe'] / mean:.2f}"
-            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            table.add_row(case, name, f"{1000 * mean:.2f}", speed_up, spread)
-        table.add_section()
-    Console(width=100).print(table)
+        speeds.append([case, f"{each['PIL']:.1f}", f"{each['Outrigger']:.1f}", *ratios])
+        decoding, *others = shares(rivals["Outrigger"], turns)
+        huffman = decoding * each["Huffman"] / each["Decoding alone"]
+        profiles.append([case, *(f"{s:.0%}" for s in (huffman, decoding - huffman, *others))])
 
-
-if __name__ == "__main__":
-    main()
+    size = statistics.mean(map(len, photos)) / 1000
+    method = (
+        f"CPU time on one core, for {len(photos)} samples, from JPEGs of {size:.0f} kB on average. "
+        "Speeds are relative to the PIL and torchvision recipe."
+    )
+    header = ["Views", "PIL, ms a sample", "Outrigger, ms", *columns]
+    say(table("The loader", method, header, speeds))
+    header = ["Views", "Huffman codes", "Rest of decoding", *list(STAGES)[1:], "Other"]
+    say(table("The loader's profile", "Shares of Outrigger's time.", header, profiles))

@@ -1,0 +1,35 @@
+"""The JPEGs that the benchmarks read: the user's own, or ones that cost as much to decode."""
+
+import random
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+PHOTOS = 1000
+HEIGHT, WIDTH = 375, 500
+
+
+def choose_photos(folder: Path) -> list[Path]:
+    """Return the same thousand JPEGs of a folder each time, or all if it has fewer."""
+    paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    return random.Random(0).sample(paths, min(len(paths), PHOTOS))
+
+
+def write_photos(folder: Path, count: int = 20) -> None:
+    """Write clouds with detail at every scale.
+
+    Decoding costs by the byte, so they are saved as most of ImageNet is, with full-size colour,
+    and come to its mean of about 110 kB.
+    """
+    generator = np.random.default_rng(0)
+    folder.mkdir()
+    for number in range(count):
+        pixels = np.full((HEIGHT, WIDTH, 3), 120, np.float32)
+        for cell in (1, 2, 4, 8, 16, 32, 64, 128):
+            shape = HEIGHT // cell + 1, WIDTH // cell + 1
+            noise = generator.normal(0, 1, (*shape, 1)) + generator.normal(0, 0.25, (*shape, 3))
+            pixels += 6 * cell**0.3 * cv2.resize(noise, (WIDTH, HEIGHT))
+        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+        image.save(folder / f"{number}.jpg", quality=96, subsampling=0)
