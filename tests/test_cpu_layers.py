@@ -22,6 +22,8 @@ def passes(layer, x):
 
 @given(st.tuples(small, small), small, small, st.integers(0, 2), st.integers(1, 2), st.booleans())
 @example((1, 1), 3, 1, 1, 1, False)
+@example((2, 2), 3, 1, 1, 1, False)
+@example((3, 1), 3, 2, 1, 1, False)
 @example((2, 2), 3, 2, 1, 1, False)
 @example((2, 1), 3, 2, 1, 1, False)
 @example((2, 2), 1, 2, 0, 1, False)

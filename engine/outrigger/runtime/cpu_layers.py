@@ -1,7 +1,9 @@
-"""Two detours around CPU kernels that would make small trial runs several times slower.
+"""Detours around CPU kernels that would make small trial runs several times slower.
 
-Neither changes what a layer computes, or the names of its tensors. GPUs need neither.
+None changes what a layer computes, or the names of its tensors. GPUs need none.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,21 +44,34 @@ class _Linear(nn.Linear):
 
 class _Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        if taps := self._taps_on(input):
-            # One output pixel, as in a ResNet's last stage at 32 px. The convolution would spend
-            # up to 8/9 of its time on padding.
-            x, weight, bias = _widened(input, self.weight[:, :, taps[0], taps[1]], self.bias)
-            output = F.linear(x.flatten(1), weight.flatten(1), bias)[..., None, None]
+        if self._has_tiny_output(input):
+            output = self._as_matrix_product(input)
         else:
             output = self._conv_forward(*_widened(input, self.weight, self.bias))
         return output.to(input.dtype)
 
-    def _taps_on(self, x: Tensor) -> list[slice] | None:
-        """Return the part of the kernel that covers `x`, if it does so in just one position."""
+    def _axes(self, x: Tensor) -> list[tuple[Any, ...]]:
+        return list(zip(x.shape[2:], self.kernel_size, self.stride, self.padding, strict=True))
+
+    def _has_tiny_output(self, x: Tensor) -> bool:
+        """At most 2 × 2, as in a ResNet's last stage at 64 px.
+
+        There the convolution's weight gradient runs at an eighth of a matrix product's speed.
+        """
         plain = self.groups == 1 and self.dilation == (1, 1) and self.padding_mode == "zeros"
         if not plain or isinstance(self.padding, str) or x.ndim != 4:
-            return None
-        axes = list(zip(x.shape[2:], self.kernel_size, self.stride, self.padding, strict=True))
-        if all(size + pad <= k <= size + 2 * pad < k + stride for size, k, stride, pad in axes):
-            return [slice(pad, pad + size) for size, _, _, pad in axes]
-        return None
+            return False
+        return all(k <= size + 2 * pad < k + 2 * stride for size, k, stride, pad in self._axes(x))
+
+    def _as_matrix_product(self, x: Tensor) -> Tensor:
+        axes, weight = self._axes(x), self.weight
+        if all(size + pad <= k and size + 2 * pad < k + stride for size, k, stride, pad in axes):
+            # One output pixel: up to 8/9 of the kernel would meet only padding.
+            rows, columns = (slice(pad, pad + size) for size, _, _, pad in axes)
+            patches, weight = x[:, None, None], weight[:, :, rows, columns]
+        else:
+            (_, height, down, top), (_, width, across, left) = axes
+            padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, left, left, top, top))
+            patches = padded.unfold(1, height, down).unfold(2, width, across)
+        products = F.linear(*_widened(patches.flatten(3), weight.flatten(1), self.bias))
+        return products.permute(0, 3, 1, 2)
