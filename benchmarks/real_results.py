@@ -55,8 +55,11 @@ def main() -> int:
         places = ("--data", options.out / "train", "--val-data", options.out / "test")
         how = ("--precision", options.precision, "--output-dir", folder, "--resume", "auto")
         run("train", "--method", method, *SHARED.split(), *flags.split(), *places, *how)
+        log = (folder / "train.log").read_text()
+        if " INFO finished; " not in log:
+            sys.exit(f"{method} has paused; repeat the command to go on")
         scores = [json.loads(x)["top1"] for x in (folder / "knn.jsonl").read_text().splitlines()]
-        collapsed = "collapse at step" in (folder / "train.log").read_text()
+        collapsed = "collapse at step" in log
         print(
             f"{method}: kNN {scores[0]:.1f} -> {scores[-1]:.1f}; the authors' code ends at "
             f"{reference}; {'a' if collapsed else 'no'} collapse warning"
