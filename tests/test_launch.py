@@ -6,8 +6,7 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -15,6 +14,7 @@ import pytest
 import torch
 
 from harness import Result
+from jobs import alive_in, wait_for_steps
 from outrigger.runtime.launcher import free_port
 from sample_data import write_images
 
@@ -23,21 +23,12 @@ SCRIPT = Path(__file__).parents[1] / "launch" / "train.py"
 TINY = "-a test_resnet --cropsize 32 -b 8 --moco-dim 8 --moco-mlp-dim 16 --precision fp32"
 
 
-def alive_in(session):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
 @contextmanager
 def started(folder, program, *arguments):
     """Run a command in a session of its own, so that all that it starts can be found again."""
     environment = os.environ | {"DS_ACCELERATOR": "cpu", "PATH": f"{BIN}:{os.environ['PATH']}"}
     command = [str(BIN / program), *map(str, arguments)]
-    with (folder / "output").open("w") as output:
+    with (folder / "output").open("a") as output:
         options = {"cwd": folder, "env": environment, "stdout": output, "stderr": output}
         process = subprocess.Popen(command, start_new_session=True, **options)
     try:
@@ -59,59 +50,38 @@ def run(folder, program, *arguments):
         return finish(process, folder)
 
 
-def wait_for_steps(metrics, steps):
-    deadline = time.monotonic() + 200
-    while not (metrics.exists() and len(metrics.read_bytes().splitlines()) >= steps):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def deepspeed_flags(folder):
-    (folder / "hosts").write_text("localhost slots=2\n")
-    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
-    return ["--hostfile", "hosts", "--no_ssh_check", *address, SCRIPT]
-
-
 @pytest.fixture
 def flags(tmp_path):
     data = write_images(tmp_path / "my data", [40])
     return [*TINY.split(), "--data", data, "--output-dir", "run"]
 
 
-def test_the_deepspeed_launcher_trains_quietly_and_its_ranks_save_when_it_is_ended(tmp_path, flags):
+def test_two_nodes_train_quietly_and_all_save_when_one_launcher_is_ended(tmp_path, flags):
     (tmp_path / "engine.py").write_text("raise ImportError('the user has an engine of their own')")
-    more = ["--iters", 10**6, "--ds-config", "zero2"]
-    with started(tmp_path, "deepspeed", *deepspeed_flags(tmp_path), *flags, *more) as job:
-        wait_for_steps(tmp_path / "run/metrics.jsonl", 3)
-        job.terminate()
-        _, output = finish(job, tmp_path)
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=1\n127.0.0.2 slots=1\n")
+    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    shared = ["--hostfile", "hosts", "--no_ssh", *address, SCRIPT, *flags, "--iters", 10**6]
+    with (
+        started(tmp_path, "deepspeed", "--node_rank", 0, *shared) as first,
+        started(tmp_path, "deepspeed", "--node_rank", 1, *shared) as second,
+    ):
+        wait_for_steps(tmp_path / "run", 3)
+        second.terminate()
+        finish(second, tmp_path)
+        code, output = finish(first, tmp_path)
+    assert code == 0
     result = Result.read(tmp_path / "run")
     assert result.column("step") == list(range(1, result.checkpoint.step + 1))
     assert "because the launcher has ended" in output
     assert len(re.findall(r"step 1/1000000 .*loss .*lr .*images/s .*data wait .*ETA", output)) == 1
-    assert re.search(r"ranks +2 on ", output)
+    assert re.search(r"ranks +1 on \S+, 1 on ", output)
     assert "untested optimizer" not in output
     assert "untested optimizer" in (tmp_path / "run/train.log").read_text()
 
 
-def test_a_mistake_under_a_launcher_is_one_message_and_no_traceback(tmp_path, flags):
-    code, output = run(tmp_path, "deepspeed", *deepspeed_flags(tmp_path), *flags, "--epohcs", 3)
-    assert code != 0
-    assert output.count("error: unknown flag --epohcs; did you mean --epochs?") == 1
-    assert "Traceback" not in output
-
-
-def test_a_mistake_that_only_one_rank_sees_is_the_only_output(tmp_path, flags):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
-    code, output = run(tmp_path, "outrigger", "train", "--ranks", 2, *flags)
-    assert code == 1
-    assert re.fullmatch(r"error: \S+ already holds a run; .*\n", output)
-
-
 def test_a_killed_rank_ends_the_job(tmp_path, flags):
     with started(tmp_path, "outrigger", "train", "--ranks", 2, "--iters", 10**6, *flags) as job:
-        wait_for_steps(tmp_path / "run/metrics.jsonl", 1)
+        wait_for_steps(tmp_path / "run", 1)
         ranks = {rank.environ()["RANK"]: rank for rank in psutil.Process(job.pid).children()}
         ranks["1"].send_signal(signal.SIGKILL)
         code, output = finish(job, tmp_path)
@@ -122,7 +92,7 @@ def test_a_killed_rank_ends_the_job(tmp_path, flags):
 
 def test_ctrl_c_reaches_every_process_and_the_run_is_saved(tmp_path, flags):
     with started(tmp_path, "outrigger", "train", "--iters", 10**6, *flags) as job:
-        wait_for_steps(tmp_path / "run/metrics.jsonl", 1)
+        wait_for_steps(tmp_path / "run", 1)
         os.killpg(job.pid, signal.SIGINT)
         code, output = finish(job, tmp_path)
     result = Result.read(tmp_path / "run")

@@ -52,7 +52,7 @@ def on_own_rows(kind, across_ranks):
 def test_two_ranks_give_the_whole_batchs_values_gradients_and_statistics(ranks, kind):
     module, x, upstream = stock(kind)
     y, dx, gradients, state, evaluated = passes(module.double(), x.double(), upstream.double())
-    first, second = ranks(2)(on_own_rows, kind, True)
+    first, second = ranks(2)(on_own_rows, kind, "job")
     close = {"atol": 2e-4, "rtol": 1e-4, "check_dtype": False}
     for n, expected in ((0, y), (1, dx), (4, evaluated)):
         torch.testing.assert_close(torch.cat([first[n], second[n]]), expected, **close)

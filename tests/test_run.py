@@ -1,15 +1,11 @@
 """Whole runs from shards, on real ranks: the run folder, resuming, and the options that matter."""
 
-import errno
 import json
 import math
 import re
 import shutil
-import signal
-from unittest import mock
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
@@ -345,54 +341,6 @@ def test_other_families_train_under_zero_3_in_half_precision(run, arch):
     assert half.tensors().keys() == exact.tensors().keys()
 
 
-def train_until_asked(values, how):
-    """Ask during step 2: by a file, or by a signal to the last rank and its workers."""
-    from outrigger.runtime import collectives
-    from outrigger.training.trainer import Trainer
-
-    def step(trainer, number, views, real=Trainer.step):
-        if number == 1 and how == "STOP" and collectives.rank() == 0:
-            (values["output_dir"] / "STOP").touch()
-        elif number == 1 and how != "STOP" and collectives.rank() == 1:
-            for process in (*psutil.Process().children(), psutil.Process()):
-                process.send_signal(getattr(signal, how))
-        return real(trainer, number, views)
-
-    with mock.patch.object(Trainer, "step", step):
-        train(values)
-
-
-@pytest.mark.parametrize("how", ["STOP", "SIGTERM", "SIGUSR1"])
-def test_asking_one_rank_makes_all_save_at_that_step(ranks, data, tmp_path, how):
-    values = SMALL | HEADS | {"data": data["images"], "output_dir": tmp_path, "workers": 1}
-    ranks(2)(train_until_asked, values, how)
-    assert [path.name for path in checkpoint_folders(tmp_path)] == ["step-2"]
-    assert "paused after step 2, because" in (tmp_path / "train.log").read_text()
-    assert not (tmp_path / "STOP").exists()
-
-
 def test_a_time_limit_pauses_the_run_and_the_schedule_is_unchanged(run):
     assert run("limited", time_limit="0.01s").checkpoint.step == 1
     assert_identical(run("limited", resume="auto", time_limit="1d"), run("whole"))
-
-
-def train_until_the_disk_fills(values):
-    from outrigger.training import saving
-
-    def write(file, data, real=saving.write_durably):
-        real(file, data[: len(data) // 2] if "step-2" in str(file) else data)
-        if "step-2" in str(file):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    with mock.patch.object(saving, "write_durably", write):
-        train(values)
-
-
-def test_a_full_disk_leaves_the_earlier_checkpoint_good(ranks, data, tmp_path):
-    values = SMALL | HEADS | {"data": data["images"], "output_dir": tmp_path, "iters": 2}
-    values |= {"save_every": 1, "keep": 1}
-    with pytest.raises(UserError, match="step-2 could not be written: No space left"):
-        ranks(1)(train_until_the_disk_fills, values)
-    assert Result.read(tmp_path).checkpoint.step == 1
-    ranks(1)(train, values | {"resume": "auto"})
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2"]

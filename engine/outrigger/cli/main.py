@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 
 from outrigger.cli.parser import Parser
@@ -23,6 +24,8 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    # PyTorch warns of each lost connection with a page of C++ frames, which would bury our message.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     parser = Parser(
         prog="outrigger",
         usage="outrigger COMMAND ...",

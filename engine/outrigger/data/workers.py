@@ -1,7 +1,10 @@
 """Worker processes that make pixels, and fail in one clear line instead of hanging."""
 
 import math
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -86,4 +89,15 @@ def _start_worker(_: int) -> None:
     # step. A worker leaves when its rank does.
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_leave_with_the_rank, daemon=True).start()
     prepare_worker()
+
+
+def _leave_with_the_rank() -> None:
+    """A worker holds copies of its rank's sockets, and while it lives no peer sees the rank go.
+
+    PyTorch looks for that every 5 s, and never while the worker waits for a disk or a server.
+    """
+    if rank := multiprocessing.parent_process():
+        rank.join()
+        os._exit(1)

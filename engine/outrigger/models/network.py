@@ -1,6 +1,7 @@
 """An encoder with its heads: from uint8 views to unit embeddings."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ class Network(nn.Module):
         self.predictor = nn.Identity() if predictor is None else predictor
         self.spec = encoder.spec
         self.compute_dtype = torch.float32
+        self.per_view_norms: list[Any] | None = None
+        """If set, views of one size share a pass, and these are told how many `views` it holds."""
 
     @property
     def spec(self) -> EncoderSpec:
@@ -44,9 +47,13 @@ class Network(nn.Module):
     def forward(self, views: Sequence[Tensor]) -> Tensor:
         """Embed uint8 views, each `(batch, H, W, 3)`, as fp32 `(batch, views, dim)`.
 
-        Each view has a pass of its own, and so its own BatchNorm statistics.
+        Each view has its own BatchNorm statistics, whether or not it has its own pass.
         """
-        return torch.stack([self.embed(view) for view in views], dim=1)
+        if self.per_view_norms is None or len({view.shape for view in views}) > 1:
+            return torch.stack([self.embed(view) for view in views], dim=1)
+        for norm in self.per_view_norms:
+            vars(norm)["views"] = len(views)  # past nn.Module's slow __setattr__
+        return self.embed(torch.cat(list(views))).unflatten(0, (len(views), -1)).transpose(0, 1)
 
     def embed(self, view: Tensor) -> Tensor:
         """Embed one uint8 view, `(batch, H, W, 3)`, as fp32 `(batch, dim)`."""

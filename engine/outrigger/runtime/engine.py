@@ -15,12 +15,12 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from outrigger.models.network import Network
-from outrigger.runtime import collectives
+from outrigger.runtime import collectives, watchdog
 from outrigger.runtime.config import Placement
 from outrigger.runtime.fragments import gather_partitioned, in_buckets, locate
 from outrigger.runtime.norm import BatchNorm, recomputing
 from outrigger.runtime.optimizers import OPTIMIZERS, squared_norms
-from outrigger.runtime.precision import prepare
+from outrigger.runtime.precision import join_views, prepare
 from outrigger.settings import Settings
 from outrigger_data.errors import UserError
 
@@ -40,7 +40,8 @@ class Update:
 class Engine:
     def __init__(self, student: Network, settings: Settings, placement: Placement) -> None:
         self.student, self.placement = student, placement
-        originals = prepare(student, placement.dtype, settings.sync_bn)
+        originals = prepare(student, placement.dtype, settings.sync_bn and settings.sync_bn_scope)
+        join_views(student, gathers_weights=placement.stage == 3)
         self._norms = [module for module in student.modules() if isinstance(module, BatchNorm)]
         self._parameters = dict(student.named_parameters(remove_duplicate=False))
         trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
@@ -95,6 +96,7 @@ class Engine:
         loss.register_hook(lambda gradient: torch.full_like(gradient, entering))
         with recomputing(self._norms):  # any forward pass in here is activation checkpointing
             self.deepspeed.backward(loss)
+        watchdog.note_progress()
         if not self.deepspeed.is_gradient_accumulation_boundary():
             self.deepspeed.step()  # only counts the micro-batch
 

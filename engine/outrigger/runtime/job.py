@@ -1,29 +1,27 @@
-"""A rank's life: joining the job, and leaving it with at most one message for the whole job."""
+"""A rank's life: joining the job, doing its work, and leaving."""
 
 import contextlib
 import os
-import time
+import resource
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from typing import NoReturn
 
-import psutil
 import torch
 import torch.distributed as dist
 
-from outrigger.runtime import collectives, logs, stopping
+from outrigger.models.encoders import first_line
+from outrigger.runtime import collectives, environment, failure, logs, stopping
+from outrigger.runtime.environment import is_launched as is_launched
 from outrigger_data.errors import UserError
 
-TIMEOUT = timedelta(minutes=30)
-"""How long a rank waits in a collective. It covers a download or a save on a slow disk."""
+COLLECTIVE_SECONDS = 30 * 60.0
+"""A rank waits at least so long in a collective. It covers a download before the first step."""
 
-LINGER_SECONDS = 5.0
+MEETING_SECONDS = 120.0
+"""And at least so long for the others to start."""
+
 MOST_DEFAULT_WORKERS = 16
-
-
-def is_launched() -> bool:
-    return all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def check_ranks(asked: int | None) -> None:
@@ -34,22 +32,21 @@ def check_ranks(asked: int | None) -> None:
         )
 
 
-def cores_per_rank() -> int:
-    local_ranks = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return max(1, len(psutil.Process().cpu_affinity() or [0]) // local_ranks)
-
-
 def default_workers() -> int:
     """On a CPU the model needs the cores."""
-    return min(cores_per_rank(), MOST_DEFAULT_WORKERS) if collectives.uses_gpu() else 1
+    return min(environment.cores_per_rank(), MOST_DEFAULT_WORKERS) if collectives.uses_gpu() else 1
 
 
-def join() -> dist.Store:
-    """Meet the other ranks, and return the store that they share."""
+def join(timeout: float = COLLECTIVE_SECONDS) -> None:
+    """Meet the other ranks."""
     stopping.launchers()
     device = collectives.device()
     os.environ["DS_ACCELERATOR"] = device.type
     if device.type == "cuda":
+        if device.index >= (gpus := torch.cuda.device_count()):
+            raise UserError(
+                f"{environment.host()[0]} has more ranks than its {gpus} GPUs; give it fewer slots"
+            )
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
         # fp32 must be fp32: TF32 would put SEED's target off, at a temperature of 1e-4.
@@ -60,37 +57,38 @@ def join() -> dist.Store:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(cores_per_rank())  # otherwise every rank takes every core
-    store, rank, ranks = next(dist.rendezvous("env://", timeout=TIMEOUT))
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=dist.PrefixStore("collectives", store),
-        rank=rank,
-        world_size=ranks,
-        timeout=TIMEOUT,
+        torch.set_num_threads(environment.cores_per_rank())  # or every rank takes every core
+    # Rank 0 holds several connections from every rank, and the usual soft limit is 1,024 files.
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    collectives.connect(
+        meeting=timedelta(seconds=max(timeout, MEETING_SECONDS)),
+        # The watchdog must come first, since it leaves the stacks.
+        waiting=timedelta(seconds=max(timeout, COLLECTIVE_SECONDS) + 60),
     )
-    return dist.PrefixStore("outrigger", store)
 
 
-def run_rank(work: Callable[[], None]) -> int:
+def run_rank(work: Callable[[], None], timeout: float = COLLECTIVE_SECONDS) -> int:
     """Run `work` as one rank of a launched job. If it fails, the process ends here."""
     try:
-        store = join()
-    except dist.DistError as error:
+        join(timeout)
+    except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ.get('MASTER_PORT')}"
         raise UserError(
-            f"the ranks could not meet at {address} ({_first_line(error)}); "
-            "check --master_addr, or choose another --master_port"
+            f"the ranks could not meet at {address} ({first_line(error)}); check that every host "
+            "started, --master_addr and --master_port, and the network interface in "
+            f"{'NCCL' if collectives.uses_gpu() else 'GLOO'}_SOCKET_IFNAME"
         ) from None
     logs.start(collectives.rank())
     try:
-        work()
-        collectives.barrier()
+        with failure.watching_peers():
+            work()
+            collectives.barrier()
+        collectives.barrier()  # no rank may go while another still watches it
     except KeyboardInterrupt:
-        _fail(store, "interrupted", 130)
+        failure.leave("interrupted", 130)
     except Exception as error:
-        _fail(store, _describe(error), 1)
-    dist.destroy_process_group()
+        failure.leave(_describe(error))
+    collectives.disconnect()
     return 0
 
 
@@ -103,35 +101,11 @@ def _describe(error: Exception) -> str:
             f"error: rank {rank} ran out of memory. Halve --batch-size and double --grad-accum, "
             "add --activation-checkpointing, or use a higher ZeRO stage"
         )
+    if str(error).startswith("DataLoader worker"):
+        return (
+            f"error: a loader's worker of {collectives.name(rank)} has died "
+            f"({first_line(error)}); if the host ran out of memory, use fewer --workers"
+        )
     if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-        return f"error: rank {rank} lost contact with another rank ({_first_line(error)})"
+        return f"error: rank {rank} lost contact with another rank ({first_line(error)})"
     return f"rank {rank} failed:\n{traceback.format_exc()}"
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
-
-
-def _fail(store: dist.Store, message: str, code: int) -> NoReturn:
-    """The first rank to fail speaks for the job: later failures are the same, or follow from it."""
-    ranks, deadline = collectives.world_size(), time.monotonic() + LINGER_SECONDS
-    # The store lives in rank 0. If it is gone, rank 0 has spoken or the launcher will, and the
-    # C++ stack that PyTorch prints about it would bury their message.
-    terminal = os.dup(2)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    with contextlib.suppress(dist.DistError, KeyboardInterrupt):
-        if store.add("failed", 1) == 1:
-            os.write(terminal, f"{message}\n".encode(errors="backslashreplace"))
-            store.set("reported", "1")
-        # A launcher kills the whole job when a rank exits, so none may go before the message is
-        # out; and rank 0 stays a little, so that the others can still ask it.
-        waits_for = ranks if collectives.rank() == 0 else 1
-        while time.monotonic() < deadline and not (
-            store.check(["reported"]) and store.add("leaving", 0) >= waits_for - 1
-        ):
-            time.sleep(0.05)
-        store.add("leaving", 1)
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    os._exit(code)  # a normal exit would wait for collectives that will never finish

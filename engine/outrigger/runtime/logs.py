@@ -1,16 +1,39 @@
 """Where a rank's words go: ours to rank 0's terminal, and everyone's to the run's log file."""
 
+import fcntl
 import io
 import logging
 import logging.handlers
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any, cast
 
 from rich.console import Console
 
-console = Console(file=sys.stdout, highlight=False, markup=False, soft_wrap=True)
+
+class _Detachable:
+    """A terminal or pipe whose reader may go. The run must still reach its checkpoint."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self.stream.write(text)
+            self.stream.flush()
+
+    def flush(self) -> None:
+        pass
+
+
+console = Console(
+    file=cast(IO[str], _Detachable(sys.stdout)), highlight=False, markup=False, soft_wrap=True
+)
 """The terminal. It stays the terminal after `start` has taken over `sys.stdout`."""
 
 # Holds what is said before the run folder is known.
@@ -30,6 +53,22 @@ class _Chatter(io.TextIOBase):
         return len(text)
 
 
+class _SharedFile(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        """On NFS, hosts that append without a lock write over each other's lines."""
+        self._lock_file(fcntl.LOCK_EX)
+        super().emit(record)
+        self._lock_file(fcntl.LOCK_UN)
+
+    def _lock_file(self, how: int) -> None:
+        with suppress(OSError):  # some file systems have no locks
+            if self.stream:
+                fcntl.lockf(self.stream, how)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass  # a full disk is reported once, by whatever cannot do without it
+
+
 def start(rank: int) -> None:
     """Call before importing DeepSpeed, which binds its logger to `sys.stdout` on import."""
     ours = logging.getLogger("outrigger")
@@ -44,7 +83,7 @@ def start(rank: int) -> None:
 @contextmanager
 def writing_to(file: Path, rank: int) -> Iterator[None]:
     """Append to `file`, starting with what has been said so far."""
-    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+    handler = _SharedFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(message)s"))
     _relay.setTarget(handler)
     _relay.flush()
@@ -55,4 +94,5 @@ def writing_to(file: Path, rank: int) -> Iterator[None]:
         raise
     finally:
         _relay.setTarget(None)
-        handler.close()
+        with suppress(OSError):
+            handler.close()

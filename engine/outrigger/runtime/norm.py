@@ -1,8 +1,8 @@
-"""BatchNorm with fp32 statistics in every precision, taken over all ranks on CPU and GPU alike."""
+"""BatchNorm with fp32 statistics in every precision, taken over many ranks on CPU and GPU alike."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,11 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from outrigger.runtime import collectives
+from outrigger.runtime.collectives import Scope
 from outrigger_data.errors import UserError
+
+Sync = Scope | Literal[False]
+"""The ranks over which statistics are taken."""
 
 
 class BatchNorm(nn.Module):
@@ -22,12 +26,14 @@ class BatchNorm(nn.Module):
     running_var: Tensor
     num_batches_tracked: Tensor
 
-    def __init__(self, original: _BatchNorm, across_ranks: bool) -> None:
+    def __init__(self, original: _BatchNorm, sync: Sync) -> None:
         super().__init__()
         if original.momentum is None or not original.track_running_stats:
             raise UserError(f"the encoder's {original} keeps no moving statistics, as ours must")
         self.eps, self.momentum = original.eps, original.momentum
-        self.across_ranks = across_ranks
+        self.sync = sync
+        self.views = 1
+        """The input holds so many views, one after the other, each with statistics of its own."""
         self.recomputing = False
         self.register_parameter("weight", original.weight)
         self.register_parameter("bias", original.bias)
@@ -44,22 +50,29 @@ class BatchNorm(nn.Module):
         if self.recomputing:
             mean, var = mean.clone(), var.clone()
         elif self.training:
-            self.num_batches_tracked.add_(1)
-        if self.training and self.across_ranks:
-            x = _AcrossRanks.apply(x, weight, bias, mean, var, self.momentum, self.eps)
+            self.num_batches_tracked.add_(self.views)
+        shared = self.training, self.momentum, self.eps
+        if self.training and self.sync:
+            x = _across_ranks(x, weight, bias, mean, var, self)
+        elif self.training and self.views > 1:
+            views = x.chunk(self.views)
+            x = torch.cat([F.batch_norm(view, mean, var, weight, bias, *shared) for view in views])
         else:
-            x = F.batch_norm(x, mean, var, weight, bias, self.training, self.momentum, self.eps)
+            x = F.batch_norm(x, mean, var, weight, bias, *shared)
         for child in self.children():
             x = child(x)
         return x
 
 
-def replace_norms(module: nn.Module, across_ranks: bool) -> None:
-    for name, child in module.named_children():
-        if isinstance(child, _BatchNorm):
-            setattr(module, name, BatchNorm(child, across_ranks and collectives.world_size() > 1))
-        else:
-            replace_norms(child, across_ranks)
+def replace_norms(module: nn.Module, sync: Sync) -> None:
+    """Every rank calls this with the same `sync`."""
+    if sync:
+        collectives.group(sync)  # all ranks make the groups together, even one that is alone
+        sync = sync if collectives.size(sync) > 1 else False
+    for parent in list(module.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, _BatchNorm):
+                setattr(parent, name, BatchNorm(child, sync))
 
 
 @contextmanager
@@ -75,7 +88,7 @@ def recomputing(norms: list[BatchNorm]) -> Iterator[None]:
 
 
 class _AcrossRanks(torch.autograd.Function):
-    """One collective each way. Every rank has the same number of rows.
+    """One collective each way, for all views. Every rank has the same number of rows.
 
     The passes over the activations are PyTorch's own fused kernels, run as if in evaluation,
     with the statistics of the whole batch.
@@ -89,37 +102,52 @@ class _AcrossRanks(torch.autograd.Function):
         bias: Tensor | None,
         running_mean: Tensor,
         running_var: Tensor,
-        momentum: float,
-        eps: float,
+        norm: BatchNorm,
     ) -> Tensor:
+        ctx.eps, ctx.sync, views = norm.eps, norm.sync, x.chunk(norm.views)
         # The fp32 scratch tensors make the kernel return fp32 statistics for half-precision input.
         scratch = running_mean.new_zeros(2, len(running_mean))
-        local = torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
+        local = [t for v in views for t in torch.batch_norm_update_stats(v, *scratch, 0.0)]
         # Means and variances are combined, since sums of squares cancel badly.
-        means, variances = collectives.all_gather(torch.stack(local)).unbind(1)
-        between, mean = torch.var_mean(means, dim=0, correction=0)
-        var = variances.mean(dim=0) + between
+        gathered = collectives.all_gather(torch.stack(local), ctx.sync)  # (ranks, 2·views, C)
+        between, means = torch.var_mean(gathered[:, 0::2], dim=0, correction=0)
+        variances = gathered[:, 1::2].mean(dim=0) + between
+        ctx.count = views[0].numel() // x.shape[1] * len(gathered)
+        ctx.save_for_backward(x, weight, means, variances)
 
-        ctx.eps, ctx.count = eps, x.numel() // x.shape[1] * len(means)
-        running_mean.lerp_(mean, momentum)
-        running_var.lerp_(var * (ctx.count / (ctx.count - 1)), momentum)
-        ctx.save_for_backward(x, weight, mean, var)
-        return F.batch_norm(x, mean, var, weight, bias, False, 0.0, eps)
+        y, unused = torch.empty_like(x), (scratch.new_empty(0), scratch.new_empty(0))
+        for view, out, mean, var in zip(views, y.chunk(len(views)), means, variances, strict=True):
+            running_mean.lerp_(mean, norm.momentum)
+            running_var.lerp_(var * (ctx.count / (ctx.count - 1)), norm.momentum)
+            torch.native_batch_norm(
+                view, weight, bias, mean, var, False, 0.0, ctx.eps, out=(out, *unused)
+            )
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, mean, var = ctx.saved_tensors
-        gain = torch.ones_like(mean) if weight is None else weight
-        invstd = (var + ctx.eps).rsqrt()
+        x, weight, means, variances = ctx.saved_tensors
+        gain = torch.ones_like(means[0]) if weight is None else weight
+        invstds, dx = (variances + ctx.eps).rsqrt(), torch.empty_like(x)
+        xs, dys, dxs = (tensor.chunk(len(means)) for tensor in (x, dy, dx))
         # With the statistics held fixed: dx = dy·gain·invstd, dweight = Σ dy·x̂, dbias = Σ dy.
-        dx, dweight, dbias = torch.ops.aten.native_batch_norm_backward(
-            dy, x, gain, mean, var, mean, invstd, False, ctx.eps, [True, True, True]
-        )
+        fixed = [
+            torch.ops.aten.native_batch_norm_backward(
+                dys[v], xs[v], gain, mean, var, mean, invstds[v], False, ctx.eps, [True] * 3
+            )
+            for v, (mean, var) in enumerate(zip(means, variances, strict=True))
+        ]
+        local = torch.stack([t for _, *sums in fixed for t in sums]).unflatten(0, (-1, 2))
+        # dweight and dbias stay local: DeepSpeed averages them with the other gradients.
+        dweight, dbias = local.sum(dim=0)
         # Through the statistics, dx also gets −gain·invstd·(x̂·mean(dy·x̂) + mean(dy)), with the
         # means over all ranks. That is one more affine map of x̂.
-        sums = collectives.all_sum(torch.stack([dweight, dbias]))
-        slope, offset = sums * (-gain * invstd / ctx.count)
-        dx += F.batch_norm(x, mean, var, slope, offset, False, 0.0, ctx.eps)
-        # dweight and dbias stay local: DeepSpeed averages them with the other gradients.
+        maps = collectives.all_sum(local, ctx.sync) * (-gain * invstds / ctx.count)[:, None]
+        for v, (slope, offset) in enumerate(maps):
+            rest = F.batch_norm(xs[v], means[v], variances[v], slope, offset, False, 0.0, ctx.eps)
+            torch.add(fixed[v][0], rest, out=dxs[v])
         wanted = ctx.needs_input_grad
-        return dx, dweight if wanted[1] else None, dbias if wanted[2] else None, *[None] * 4
+        return dx, dweight if wanted[1] else None, dbias if wanted[2] else None, *[None] * 3
+
+
+_across_ranks = torch.compiler.disable(_AcrossRanks.apply)

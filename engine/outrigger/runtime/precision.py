@@ -1,20 +1,21 @@
-"""Putting a network on its device, in the run's precision."""
+"""Putting a network on its device, in the run's precision, and choosing how it runs there."""
 
 import torch
 from torch import Tensor
 
 from outrigger.models.network import Network
-from outrigger.runtime import collectives
+from outrigger.runtime import collectives, watchdog
 from outrigger.runtime.cpu_layers import use_cpu_layers
-from outrigger.runtime.norm import replace_norms
+from outrigger.runtime.norm import BatchNorm, Sync, replace_norms
 
 
-def prepare(network: Network, dtype: torch.dtype, sync_bn: bool) -> dict[str, Tensor]:
+def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync) -> dict[str, Tensor]:
     """Make `network` rank 0's, on the device and in `dtype`; return the fp32 originals by name.
 
     The originals are the parameters, and those buffers of a checkpoint that were rounded.
     """
     replace_norms(network, sync_bn)
+    network.encoder.register_forward_hook(watchdog.note_progress)
     if collectives.device().type == "cpu":
         use_cpu_layers(network)
     network.to(collectives.device()).to(memory_format=torch.contiguous_format)
@@ -36,3 +37,20 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: bool) -> dict[str, Te
         tensor.data = tensor.data.to(dtype)
     network.compute_dtype = dtype
     return originals
+
+
+def join_views(network: Network, gathers_weights: bool) -> None:
+    """Let the views share one pass, where that is faster and cannot change the result.
+
+    It divides the collectives of synchronised BatchNorm and of ZeRO-3 by the number of views. For
+    an encoder whose BatchNorm is per rank it would only add copies.
+    """
+    norms = [module for module in network.modules() if isinstance(module, BatchNorm)]
+    tracking = {
+        name.rpartition(".")[0] for name, _ in network.named_buffers() if "running_" in name
+    }
+    if len(tracking) > len(norms):
+        return  # another kind of layer takes statistics over the batch, and would mix the views
+    in_encoder = [module for module in network.encoder.modules() if isinstance(module, BatchNorm)]
+    if gathers_weights or all(norm.sync for norm in in_encoder):
+        network.per_view_norms = norms

@@ -11,7 +11,9 @@ from typing import Any
 
 import psutil
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under `nohup`, a hang-up means nothing
+    SIGNALS += (signal.SIGHUP,)
 
 
 class Reason(IntEnum):
@@ -35,15 +37,16 @@ def launchers() -> list[psutil.Process]:
     """Return the processes that started this rank. Call it early, while they are surely there.
 
     The `deepspeed` command starts the ranks through a second launcher, and does not pass SIGTERM
-    on to it, so both are watched.
+    on to it, so both are watched. On another host, an ssh session stands in the command's place.
     """
-    found = psutil.Process().parents()[:2]
+    found = psutil.Process().parents()[:3]
     with suppress(psutil.Error, IndexError):
-        inner, outer = found[0].cmdline(), found[1].cmdline()
-        if "deepspeed.launcher.launch" in inner and "deepspeed" in (
-            Path(w).name for w in outer[:2]
-        ):
-            return found
+        if "deepspeed.launcher.launch" in found[0].cmdline():
+            if {"deepspeed", "ds"} & {Path(word).name for word in found[1].cmdline()[:2]}:
+                return found[:2]
+            for depth, process in enumerate(found, 1):  # a shell may lie between
+                if process.name().startswith("sshd") and "@notty" in " ".join(process.cmdline()):
+                    return found[:depth]
     return found[:1]
 
 
@@ -75,10 +78,10 @@ class StopRequests:
             return Reason.SIGNAL
         if time.time() > self.deadline:
             return Reason.TIME_LIMIT
-        return Reason.NONE if all(map(_is_alive, launchers())) else Reason.LAUNCHER_GONE
+        return Reason.NONE if all(map(is_alive, launchers())) else Reason.LAUNCHER_GONE
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

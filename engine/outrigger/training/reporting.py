@@ -21,6 +21,7 @@ from outrigger.runtime.logs import console
 from outrigger.training.collapse import CollapseWatch
 from outrigger.training.records import StepRecord
 from outrigger.training.run_folder import KNN, METRICS
+from outrigger.training.stragglers import StragglerWatch
 from outrigger.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Reporter(ExitStack):
         self.recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         self.skipped = self.substituted = 0
         self.watch = CollapseWatch(self.layout.effective)
+        self.stragglers = StragglerWatch()
 
     def __enter__(self) -> Self:
         if self.writes:
@@ -70,6 +72,10 @@ class Reporter(ExitStack):
         if record.step == self.steps.start + 1:
             self.board.add_image("views", _sheet(batch.views), record.step, dataformats="HWC")
         self.watch.observe(record.step, record.health)
+        if slow := self.stragglers.observe(
+            record.seconds, record.waits_for_others, record.waits_for_data
+        ):
+            log.warning("%s %s", collectives.name(slow.rank), slow.describe())
         values = self._values(record)
         finite = {name: _finite(value) for name, value in values.items()}
         self.metrics.write(json.dumps(finite | keys) + "\n")

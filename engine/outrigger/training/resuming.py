@@ -25,7 +25,7 @@ def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
 
 
 def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], settings: set[str]) -> None:
-    before = checkpoint.manifest["identity"]
+    before = {"sync_bn_scope": "job"} | checkpoint.manifest["identity"]  # some do not record it
     differences = [
         f"{flag(name) if name in settings else 'the ' + name.replace('_', ' ')} "
         f"was {before[name]} and is now {value}"

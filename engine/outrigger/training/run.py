@@ -18,7 +18,7 @@ from outrigger.runtime import collectives, job, logs
 from outrigger.runtime.config import Placement, place
 from outrigger.runtime.stopping import EXPLANATIONS
 from outrigger.settings import Settings
-from outrigger.training import resuming, run_folder
+from outrigger.training import agreement, resuming, run_folder
 from outrigger.training.curves import draw_curves
 from outrigger.training.loop import run_steps
 from outrigger.training.monitor import KnnMonitor
@@ -38,6 +38,7 @@ def train(settings: Settings) -> None:
     rank, device = collectives.rank(), collectives.device()
     placement = place(settings, collectives.world_size(), device)
     settings = _resolved(settings, placement)
+    agreement.check_settings(settings, placement)
     data = open_data(settings)
     order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
     total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
@@ -51,6 +52,7 @@ def train(settings: Settings) -> None:
         settings = method.settings
         _check_norm_batch(method, placement.layout)
         identity = resuming.identify(method, data)
+        agreement.check_same("data and teacher", identity)
         if checkpoint:
             resuming.check_same_run(checkpoint, identity, set(type(settings).model_fields))
         steps = range(
@@ -65,6 +67,8 @@ def train(settings: Settings) -> None:
         batches = stack.enter_context(loader.batches(steps, settings.workers or 0, device))
         start = _load_weights(method, checkpoint)
         monitor = KnnMonitor(method, data, length) if settings.val_data else None
+        if monitor:
+            agreement.check_same("--val-data", {"fingerprint": monitor.queries[0].fingerprint()})
         trainer = Trainer(method, placement, length)
         stack.enter_context(closing(trainer.engine))
         if checkpoint:
@@ -74,6 +78,7 @@ def train(settings: Settings) -> None:
         saver = Saver(trainer, identity)
         if checkpoint and not run_folder.is_inside(checkpoint, settings.output_dir):
             saver.save(steps.start)  # or `--resume auto` would find nothing, and start from 0
+            saver.finish()
         if rank == 0:
             run_folder.begin(settings, placement.config, checkpoint)
         stack.enter_context(logs.writing_to(settings.output_dir / run_folder.LOG, rank))
@@ -115,7 +120,12 @@ def _enter_folder(settings: Settings, stack: ExitStack) -> Checkpoint | None:
 
 
 def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:
-    rows = layout.per_rank * (layout.ranks if method.settings.sync_bn else 1)
+    settings, ranks = method.settings, 1
+    if settings.sync_bn:
+        ranks = collectives.size(settings.sync_bn_scope)
+    elif settings.sync_bn_scope == "host":
+        raise UserError("--sync-bn-scope host needs --sync-bn")
+    rows = layout.per_rank * ranks
     norms = (nn.BatchNorm1d, nn.BatchNorm2d)
     if rows < 2 and any(isinstance(module, norms) for module in method.student.modules()):
         raise UserError("BatchNorm would see one sample at a time; raise --batch-size")

@@ -1,8 +1,6 @@
 """The table that opens a run, and the warnings that go with it."""
 
 import logging
-import socket
-from collections import Counter
 
 from rich.table import Table
 
@@ -15,11 +13,10 @@ from outrigger.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+NORMS = {False: "per rank", "host": "within each host", "job": "over all ranks"}
+
 
 def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor | None) -> None:
-    """Every rank calls this, and rank 0 prints."""
-    # A missing hostfile is only a warning to the launcher, so say where the job really runs.
-    hosts = Counter(collectives.all_gather_objects(socket.gethostname()))
     if collectives.rank() != 0:
         return
     settings, layout, length = trainer.method.settings, trainer.layout, trainer.length
@@ -37,8 +34,9 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         "optimizer": f"{settings.optimizer}, rate {settings.scaled_lr:g} (scaled), "
         f"decay {settings.weight_decay:g}",
         "DeepSpeed": f"ZeRO-{placement.stage}{' with offload' * placement.offloads}, "
-        f"{placement.precision}, BatchNorm {'over all ranks' if settings.sync_bn else 'per rank'}",
-        "ranks": ", ".join(f"{count} on {host}" for host, count in hosts.items())
+        f"{placement.precision}, BatchNorm {NORMS[settings.sync_bn and settings.sync_bn_scope]}",
+        # A missing hostfile is only a warning to the launcher, so say where the job really runs.
+        "ranks": ", ".join(f"{len(ranks)} on {host}" for host, ranks in collectives.ranks_by_host())
         + f" ({device}); loader workers a rank: {settings.workers}",
         **({"kNN": monitor.describe()} if monitor else {}),
         "run folder": str(settings.output_dir),

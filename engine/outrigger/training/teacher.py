@@ -5,13 +5,14 @@ from torch import Tensor
 
 from outrigger.models.network import Network
 from outrigger.runtime.engine import Engine
-from outrigger.runtime.precision import prepare
+from outrigger.runtime.norm import Sync
+from outrigger.runtime.precision import join_views, prepare
 
 
 class FrozenTeacher:
     """In eval mode, and never changed, so a checkpoint holds nothing of it."""
 
-    def __init__(self, network: Network, dtype: torch.dtype, sync_bn: bool) -> None:
+    def __init__(self, network: Network, dtype: torch.dtype, sync_bn: Sync) -> None:
         self.network = network.requires_grad_(False).eval()
         prepare(network, dtype, sync_bn=False)
 
@@ -28,9 +29,10 @@ class MovingTeacher:
     The average is kept in fp32, since in half precision its small steps would round to nothing.
     """
 
-    def __init__(self, network: Network, dtype: torch.dtype, sync_bn: bool) -> None:
+    def __init__(self, network: Network, dtype: torch.dtype, sync_bn: Sync) -> None:
         self.network = network.requires_grad_(False).train()
         self._exact = prepare(network, dtype, sync_bn)
+        join_views(network, gathers_weights=False)
         self._parameters = dict(network.named_parameters())
         self._rounds = dtype != torch.float32
 

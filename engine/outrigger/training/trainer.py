@@ -11,6 +11,7 @@ from outrigger.methods.base import Method
 from outrigger.runtime import collectives
 from outrigger.runtime.config import Placement
 from outrigger.runtime.engine import Engine, Update
+from outrigger.runtime.stopwatch import waiting_for_others
 from outrigger.training.schedules import Length, Rates
 from outrigger.training.teacher import FrozenTeacher, MovingTeacher
 
@@ -34,7 +35,8 @@ class Trainer:
         settings = method.settings
         self.engine = Engine(method.student.train(), settings, placement)
         kind = MovingTeacher if method.teacher_moves else FrozenTeacher
-        self.teacher = kind(method.teacher, placement.dtype, settings.sync_bn)
+        sync_bn = settings.sync_bn and settings.sync_bn_scope
+        self.teacher = kind(method.teacher, placement.dtype, sync_bn)
         method.state = {name: t.to(collectives.device()) for name, t in method.state.items()}
         collectives.copy_from_first_rank(method.state.values())
         self._statistics = [
@@ -55,7 +57,7 @@ class Trainer:
 
         # Keys carry no gradient, so all of them can come first: every micro-batch on every rank
         # then meets the whole batch.
-        with torch.no_grad():
+        with torch.no_grad(), waiting_for_others.switched_on():
             self.teacher.follow(self.engine, rates.teacher_momentum)
             keys = torch.cat([self.teacher.network(micro) for micro in micro_batches])
             keys = self.layout.in_batch_order(collectives.all_gather(keys))

@@ -1,0 +1,16 @@
+"""What `jobs.py` forks its ranks from: a process that has paid for the imports once."""
+
+import os
+import sys
+
+os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+
+import pytest  # noqa: F401
+import timm  # noqa: F401
+
+from outrigger.runtime import logs
+
+terminal, sys.stdout = sys.stdout, logs._Chatter()  # as in a rank when it imports DeepSpeed
+import outrigger.training.run  # noqa: E402, F401
+
+sys.stdout = terminal
