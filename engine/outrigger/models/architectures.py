@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from outrigger.models.spec import EncoderSpec
 from outrigger_data.errors import UserError
@@ -50,6 +51,11 @@ class Call:
     library: Literal["timm", "torchvision"]
     name: str
     arguments: dict[str, Any]
+
+
+def shapes_only() -> bool:
+    """Whether models are being built under `torch.device("meta")`, to be measured and not run."""
+    return torch.get_default_device().type == "meta"
 
 
 def resolve(spec: EncoderSpec) -> Call:
@@ -131,10 +137,9 @@ def has_one_size(spec: EncoderSpec) -> bool:
 def create(call: Call, spec: EncoderSpec) -> nn.Module:
     """Return the initialised model, without its classifier."""
     import timm
-    import torchvision
 
     if call.library == "torchvision":
-        module = torchvision.models.get_model(call.name, **call.arguments)
+        module = torchvision_model(call)
         name = classifier_name(module)
         module.set_submodule(name, nn.Identity())
         if spec.style == "moco":  # this dropout regularises a classifier; timm leaves it out too
@@ -148,6 +153,21 @@ def create(call: Call, spec: EncoderSpec) -> nn.Module:
     if spec.arch in SWAV_WIDTHS:
         widen_stem(module, 64 * SWAV_WIDTHS[spec.arch])
     return module
+
+
+def torchvision_model(call: Call) -> nn.Module:
+    from torchvision.models import get_model
+
+    if not shapes_only():
+        return get_model(call.name, **call.arguments)
+
+    def emptied(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    # RegNet works out its widths with tensors, so only the parameters can do without values.
+    with register_module_parameter_registration_hook(emptied), torch.device("cpu"):
+        module = get_model(call.name, **call.arguments)
+    return module.to("meta")
 
 
 def classifier_name(module: nn.Module) -> str:

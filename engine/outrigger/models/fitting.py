@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from outrigger.models import layouts
-from outrigger.models.architectures import resolve
+from outrigger.models.architectures import resolve, shapes_only
 from outrigger.models.encoders import REFUSALS, Encoder, encoder_from_spec
 from outrigger.models.spec import EncoderSpec
 from outrigger.models.weight_files import Tensors
@@ -115,6 +115,8 @@ def filled(spec: EncoderSpec, tensors: Tensors, name: str) -> Encoder:
 @torch.no_grad()
 def same_features(first: nn.Module, second: nn.Module, size: int) -> bool:
     """Whether two encoders in eval mode agree, up to rounding, on an image of noise."""
+    if shapes_only():
+        return True
     pixels = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     one, other = first(pixels), second(pixels)
     return one.shape == other.shape and bool((one - other).norm() <= 1e-4 * one.norm())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from outrigger.models.architectures import ALIASES, SWAV_WIDTHS, has_one_size
+from outrigger.models.architectures import ALIASES, SWAV_WIDTHS, has_one_size, shapes_only
 from outrigger.models.fitting import differences, learned, put, restore, stored_spec
 from outrigger.models.heads import head_like
 from outrigger.models.layouts import PLAIN, part
@@ -57,7 +57,8 @@ def load_teacher(
             f"dimensions; use --dim {found_dim}, or drop the flag"
         )
     network = Network(encoder, projector).eval().requires_grad_(False)
-    return Teacher(network, found_family, encoder.spec.arch, found_dim, fingerprint(network))
+    mark = "" if shapes_only() else fingerprint(network)
+    return Teacher(network, found_family, encoder.spec.arch, found_dim, mark)
 
 
 def resize_input(size: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:

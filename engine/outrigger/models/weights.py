@@ -2,13 +2,17 @@
 
 import json
 import re
+import zipfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.utils.serialization import config as serialization
+
 from outrigger.checkpoint import find_checkpoint
 from outrigger.models import dinov2, layouts
-from outrigger.models.architectures import SWAV_WIDTHS, resolve
+from outrigger.models.architectures import SWAV_WIDTHS, resolve, shapes_only
 from outrigger.models.spec import EncoderSpec
 from outrigger.models.weight_files import Tensors, download, read_file, without_secrets
 from outrigger_data.errors import UserError
@@ -32,6 +36,14 @@ class Weights:
 
 def find_weights(source: str) -> Weights:
     """Read a run folder, checkpoint, export, file, URL, timm name or `hf-hub:` name."""
+    weights = from_source(source)
+    if shapes_only():
+        for tensors in (weights.student, weights.teacher):
+            tensors.update({key: tensor.to("meta") for key, tensor in tensors.items()})
+    return weights
+
+
+def from_source(source: str) -> Weights:
     name = without_secrets(source)
     if re.match(r"https?://", source, re.IGNORECASE):
         return from_file(download(source), name)
@@ -59,13 +71,16 @@ def find_weights(source: str) -> Weights:
 
 
 def from_file(path: Path, name: str) -> Weights:
-    tensors, arguments = read_file(path, name)
-    layout, student, teacher = layouts.split(tensors, name)
-    encoder = layouts.part(student, "encoder.")
-    spec = layouts.guess_spec(encoder, layout)
+    # A mapped file is read only where its values show the architecture. The old format cannot be.
+    mapped = shapes_only() and zipfile.is_zipfile(path)
+    with serialization.patch("load.mmap", mapped), torch.device("cpu"):  # type: ignore[attr-defined]
+        tensors, arguments = read_file(path, name)
+        layout, student, teacher = layouts.split(tensors, name)
+        encoder = layouts.part(student, "encoder.")
+        spec = layouts.guess_spec(encoder, layout)
+        guessed = not (spec and layouts.has_fixed_positions(encoder))
     if spec and layouts.resnet_name(encoder) and arguments.get("output_stride") in (8, 16):
         spec = replace(spec, output_stride=arguments["output_stride"])
-    guessed = not (spec and layouts.has_fixed_positions(encoder))
     return Weights(name, layout.name, student, teacher, spec, guessed, layout)
 
 
@@ -148,7 +163,7 @@ def from_timm(source: str, name: str) -> Weights:
 
     try:
         # With its classifier, because only then does timm insist on every key.
-        module = timm.create_model(source, pretrained=True)
+        module = timm.create_model(source, pretrained=not shapes_only())
     except KeyError as error:
         raise UserError(
             f"{name} is not in timm's format: its config has no {error}; use timm's version of "
