@@ -28,7 +28,7 @@ def byte_size(text: str) -> int:
     except ValidationError:
         raise ArgumentTypeError(f"{text!r} is not a size such as 500MB or 2GiB") from None
     if size < 10_240:
-        raise ArgumentTypeError(f"{text!r} is less than an empty tar; give a unit, as in 500MB")
+        raise ArgumentTypeError(f"{text!r} is too small; give a unit, as in 500MB")
     return size
 
 

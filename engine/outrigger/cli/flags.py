@@ -90,7 +90,7 @@ def _defaults(name: str, methods: list[str]) -> str:
 
 def parse_settings(parser: Parser, argv: list[str]) -> tuple[Settings, argparse.Namespace]:
     """Return the resolved settings, and the namespace for the command's own flags."""
-    namespace, unknown = parser.parse_known_args([_with_dashes(word) for word in argv])
+    namespace, unknown = parser.parse_known_args([with_dashes(word) for word in argv])
     names = {name for method in METHODS.values() for name in method.Settings.model_fields}
     for word in unknown:
         typed = word.partition("=")[0]
@@ -107,6 +107,6 @@ def parse_settings(parser: Parser, argv: list[str]) -> tuple[Settings, argparse.
     return resolve(flags, namespace.config), namespace
 
 
-def _with_dashes(word: str) -> str:
+def with_dashes(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word

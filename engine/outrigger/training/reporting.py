@@ -114,7 +114,7 @@ class Reporter(ExitStack):
             "substituted": record.substituted,
             "images_per_second": round(self.layout.effective / record.seconds, 1),
             "data_wait": round(min(record.waited / record.seconds, 1.0), 4),
-            "memory": _peak_memory(),
+            "memory": peak_memory(),
         }
 
     def _progress(self, record: StepRecord, epoch: int) -> str:
@@ -156,7 +156,7 @@ def _sheet(views: list[torch.Tensor]) -> torch.Tensor:
     return torch.cat(rows)
 
 
-def _peak_memory() -> int:
+def peak_memory() -> int:
     """Return this rank's peak in bytes: allocated on a GPU, resident on a CPU."""
     if collectives.device().type == "cuda":
         return torch.cuda.max_memory_allocated()

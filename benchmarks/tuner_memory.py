@@ -1,0 +1,141 @@
+"""The tuner's predicted memory against what real ranks hold.
+
+    python benchmarks/tuner_memory.py [--models resnet50 swin_tiny seed] [--stages 0 1 2 3]
+
+Each row is a fresh launch of two CPU ranks, and each figure is the worse rank's.
+
+- State: every tensor that Python can reach once the gradients are complete, but for the pixels
+  and DeepSpeed's bucket. The prediction is weights, gradients, optimizer state, teacher and queue.
+- Tensors: the peak of PyTorch's allocator in one step, by its profiler. A GPU's budget counts this.
+- Resident: the process's peak resident size after three steps. A CPU's budget counts this.
+- Sent: what the process writes to its sockets in one step.
+"""
+
+import argparse
+import gc
+import json
+import sys
+import tempfile
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+import torch
+
+from outrigger.methods.registry import METHODS
+from outrigger.recipes import resolve
+from outrigger.runtime import collectives, environment, job, launcher
+from outrigger.runtime.config import place
+from outrigger.tuning.hardware import Hardware
+from outrigger.tuning.plan import make_plan
+from outrigger.tuning.tracing import view_sizes
+
+RANKS = 2
+MODELS = {
+    "resnet50": {"arch": "resnet50", "batch_size": 16, "cropsize": 160},
+    "swin_tiny": {"arch": "swin_tiny", "batch_size": 8, "optimizer": "adamw"},
+    "seed": {"method": "seed", "arch": "resnet18", "batch_size": 32, "cropsize": 160},
+}
+
+
+def settings_of(values, folder):
+    teacher = {"distill": str(folder / "teacher.pth")} if values.get("method") == "seed" else {}
+    return resolve({"data": "unused", "output_dir": folder} | teacher | values)
+
+
+def reachable_bytes(without=()):
+    tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
+    tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
+    storages = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}
+    for tensor in without:
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    return sum(storages.values())
+
+
+def held(settings):
+    """Run on each rank, and return the figures in bytes."""
+    import outrigger.training.run  # noqa: F401
+    from outrigger.training.reporting import peak_memory
+    from outrigger.training.schedules import Length
+    from outrigger.training.trainer import Trainer
+
+    placement = place(settings, collectives.world_size(), collectives.device())
+    method = METHODS[settings.method].build(settings)
+    trainer = Trainer(method, placement, Length(10_000, 100))
+    rows = settings.effective_batch // collectives.world_size()
+    views = [torch.randint(256, (rows, s, s, 3), dtype=torch.uint8) for s in view_sizes(method)]
+    for step in range(3):
+        written = psutil.Process().io_counters().write_chars
+        trainer.step(step, views)
+    sent = psutil.Process().io_counters().write_chars - written
+    figures = {"resident": peak_memory(), "sent": sent}
+
+    engine = trainer.engine.deepspeed
+    reduce = engine.allreduce_gradients
+
+    def count_state_and_reduce(*args, **kwargs):
+        buckets = [b.buffer for b in getattr(engine.optimizer, "ipg_buckets", {}).values()]
+        buffers = [one for b in buckets for one in (b if isinstance(b, list) else [b])]
+        figures["state"] = reachable_bytes(without=views + buffers)
+        return reduce(*args, **kwargs)
+
+    engine.allreduce_gradients = count_state_and_reduce
+    gc.collect()
+    before = reachable_bytes()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.step(3, views)
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    figures["tensors"] = before + max(accumulate(changes))
+    everyone = collectives.all_gather_objects(figures)
+    return {name: max(one[name] for one in everyone) for name in figures}
+
+
+def predicted(settings):
+    plan = make_plan(settings, Hardware(RANKS, on_gpu=False), None)
+    tensors, _ = plan.model.tensors(plan.search.own)
+    return {
+        "state": tensors.model_state + plan.model.workload.state,
+        "tensors": tensors.peak,
+        "resident": plan.estimates[plan.search.own].peak,
+        "sent": tensors.sent,
+    }
+
+
+def as_rank(folder, values):
+    figures = held(settings_of(values, folder))
+    if collectives.rank() == 0:
+        (folder / "held.json").write_text(json.dumps(figures))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--stages", nargs="+", default=list("0123"), help="or as in 2_offload")
+    parser.add_argument("--set", type=json.loads, default={}, help="more settings, as JSON")
+    options = parser.parse_args()
+    import timm
+
+    print("| Model | Stage | State, MB | Tensors, MB | Resident, MB | Sent, MB |")
+    print("|---" + "|--:" * 5 + "|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        torch.save(timm.create_model("resnet50").state_dict(), folder / "teacher.pth")
+        for model in options.models:
+            for stage in options.stages:
+                values = MODELS[model] | {"ds_config": f"zero{stage}", "precision": "fp32"}
+                values |= options.set
+                if launcher.launch([__file__, name, json.dumps(values)], RANKS):
+                    sys.exit(1)
+                real = json.loads((folder / "held.json").read_text())
+                cells = [
+                    f"{real[figure] / 1e6:,.0f} ({guess / real[figure] - 1:+.0%})"
+                    for figure, guess in predicted(settings_of(values, folder)).items()
+                ]
+                print(f"| {model} | {stage} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    if environment.is_launched():
+        sys.exit(job.run_rank(lambda: as_rank(Path(sys.argv[1]), json.loads(sys.argv[2]))))
+    main()

@@ -1,0 +1,67 @@
+"""`python -m outrigger.cli.trial FOLDER`: starts a trial's ranks or is one of them."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outrigger.runtime import collectives, environment, job, launcher
+from outrigger.tuning.supervising import ANSWER, DS_CONFIG, REQUEST
+from outrigger_data.errors import UserError
+
+
+def main(folder: Path) -> int:
+    if not (folder / REQUEST).exists():
+        sys.exit(f"error: {environment.host()[0]} cannot see {folder}; --output must be shared")
+    request = json.loads((folder / REQUEST).read_bytes())
+    if not request["on_gpu"]:
+        os.environ["DS_ACCELERATOR"] = "cpu"
+    if not environment.is_launched():
+        return launcher.launch(["-m", "outrigger.cli.trial", str(folder)], request["ranks"])
+    with suppress(OSError):  # if the machine runs out of memory, the trial is what should go
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    return job.run_rank(lambda: as_rank(folder, request))
+
+
+def as_rank(folder: Path, request: dict[str, Any]) -> None:
+    def answer(**fields: Any) -> None:
+        (aside := folder / f".{collectives.rank()}.partial").write_text(json.dumps(fields))
+        aside.replace(folder / ANSWER)
+
+    # All that a run imports, since a CPU rank's memory includes it. The logs must come first.
+    import outrigger.training.run  # noqa: F401
+    from outrigger.cli.flags import add_settings, parse_settings
+    from outrigger.cli.parser import Parser
+    from outrigger.tuning.measuring import measure
+
+    try:
+        if request["on_gpu"] and not collectives.uses_gpu():
+            raise UserError(f"rank {collectives.rank()} has no GPU; add --device cpu")
+        add_settings(parser := Parser(prog="outrigger tune"))
+        own = {
+            "output_dir": folder,
+            "ds_config": str(folder / DS_CONFIG),
+            "activation_checkpointing": request["checkpointing"],
+            "time_limit": None,
+            "profile": False,
+        }
+        settings = parse_settings(parser, request["flags"])[0].model_copy(update=own)
+        measured = measure(settings, request["generated"])
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "t allocate" in str(error):
+            answer(failure="out of memory", reason=f"on rank {collectives.rank()}")
+        elif isinstance(error, UserError):
+            # What DeepSpeed refuses is the candidate's fault. Any other mistake is the flags'.
+            refused = str(folder / DS_CONFIG) in str(error)
+            answer(failure="crashed" if refused else "mistake", reason=str(error))
+        raise
+    if collectives.rank() == 0:
+        answer(**measured)
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))

@@ -1,0 +1,52 @@
+"""All that is known about a run before any trial: its space, and each candidate's estimate."""
+
+from dataclasses import dataclass
+
+from outrigger.runtime.config import Placement, place, read_config
+from outrigger.settings import Settings
+from outrigger.tuning import space
+from outrigger.tuning.hardware import Hardware
+from outrigger.tuning.memory import Estimate, MemoryModel
+from outrigger.tuning.search import Search
+from outrigger.tuning.space import Candidate
+from outrigger.tuning.tracing import trace
+from outrigger_data.errors import UserError
+
+UNLIMITED = 1 << 60
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    hardware: Hardware
+    placement: Placement
+    """The user's own."""
+    model: MemoryModel
+    estimates: dict[Candidate, Estimate]
+    search: Search
+    budget: int | None
+    norm_ranks: int | None
+    """How many ranks' rows BatchNorm sees together; None if there is none."""
+
+
+def make_plan(settings: Settings, hardware: Hardware, budget: int | None) -> Plan:
+    placement = place(settings, hardware.ranks, hardware.device)
+    base = read_config(settings.ds_config)
+    scope = hardware.ranks_on_a_host if settings.sync_bn_scope == "host" else hardware.ranks
+    joined = scope if settings.sync_bn else 1
+    workload = trace(settings, placement.dtype, hardware.on_gpu, synced=joined > 1)
+    model = MemoryModel(
+        workload, settings, base, hardware.ranks, placement.dtype.itemsize, hardware.on_gpu
+    )
+
+    norm_ranks = joined if workload.norm_channels else None
+    if norm_ranks and norm_ranks * placement.layout.per_rank < 2:
+        raise UserError("BatchNorm would see one sample at a time; raise --batch-size")
+    own = space.own_candidate(placement, settings.activation_checkpointing)
+    splits = space.micro_batches(placement, norm_ranks)
+    found = space.candidates(placement, own, splits, workload.can_checkpoint, sum(workload.trained))
+
+    estimates = {candidate: model.estimate(candidate) for candidate in found}
+    peaks = {candidate: estimate.peak for candidate, estimate in estimates.items()}
+    search = Search(own, peaks, model.allowed(budget or UNLIMITED))
+    return Plan(settings, hardware, placement, model, estimates, search, budget, norm_ranks)
