@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-gpu lint install
+.PHONY: demo test test-gpu test-cluster lint install
 
 demo: $(INSTALLED)
 	$(BIN)/outrigger demo
@@ -13,6 +13,9 @@ test: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
+
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest -m cluster
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -25,6 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster") and "cluster" not in item.config.option.markexpr:
+        pytest.skip("needs root and sshd; `make test-cluster` runs it")
     if item.get_closest_marker("gpu"):
         import torch
 

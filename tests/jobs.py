@@ -52,9 +52,7 @@ def on_hosts(*slots):
     ]
 
 
-def be_rank(folder, environment, arguments, prepare):
-    import outrigger
-
+def be_process(folder, environment, work, *arguments):
     os.setsid()
     os.chdir(folder)
     os.environ.update({name: str(value) for name, value in environment.items()})
@@ -63,6 +61,31 @@ def be_rank(folder, environment, arguments, prepare):
     os.dup2(output, 2)
     multiprocessing.set_start_method("fork", force=True)
     sys.modules["outrigger.training.run"].draw_curves = lambda folder: None  # slower than the run
+    work(*arguments)
+
+
+def start_process(folder, environment, work, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preloaded"])
+    process = context.Process(target=be_process, args=(folder, environment, work, *arguments))
+    path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+    with mock.patch.dict(os.environ, PYTHONPATH=path.rstrip(os.pathsep)):
+        process.start()
+    return process
+
+
+def in_fresh_process(folder, environments, work, *arguments):
+    """Call `work` in one new process for each environment. All have to succeed."""
+    processes = [start_process(folder, theirs, work, *arguments) for theirs in environments]
+    for process in processes:
+        process.join(200)
+        process.kill()
+    assert {process.exitcode for process in processes} == {0}, (folder / "output").read_text()
+
+
+def train(arguments, prepare):
+    import outrigger
+
     if prepare:
         prepare()
     sys.exit(outrigger.main(["train", *map(str, arguments)]))
@@ -74,19 +97,11 @@ class Job:
     def __init__(self, folder, environments, *arguments, own=None, prepare=None):
         self.folder, self.run = folder, folder / "run"
         (folder / "output").write_text("")
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["preloaded"])
         shared = [*TINY.split(), "--output-dir", "run", *arguments]
         self.ranks = [
-            context.Process(
-                target=be_rank, args=(folder, theirs, [*shared, *(own or {}).get(n, [])], prepare)
-            )
+            start_process(folder, theirs, train, [*shared, *(own or {}).get(n, [])], prepare)
             for n, theirs in enumerate(environments)
         ]
-        path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-        with mock.patch.dict(os.environ, PYTHONPATH=path.rstrip(os.pathsep)):
-            for rank in self.ranks:
-                rank.start()
 
     def __enter__(self):
         return self

@@ -1,6 +1,6 @@
 """Pretrain image encoders without labels, on DeepSpeed, from WebDataset shards.
 
-`main` is the whole public Python API. Every module below this one is internal.
+The public Python API is `main` and `outrigger.plugin`. Every other module is internal.
 """
 
 from outrigger.cli.main import main

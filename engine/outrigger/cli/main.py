@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 
+from outrigger import plugin_files
 from outrigger.cli.parser import Parser
 from outrigger_data.errors import UserError
 
@@ -32,11 +33,13 @@ def main(argv: list[str] | None = None) -> int:
         description="Pretrain image encoders without labels, on DeepSpeed.",
         epilog="commands:\n" + "\n".join(f"  {name:11}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        takes_plugins=False,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     try:
         command = parser.parse_args(argv[:1] or ["--help"]).command
-        return importlib.import_module(f"outrigger.cli.{command}").main(argv[1:]) or 0
+        arguments = plugin_files.load(argv[1:])
+        return importlib.import_module(f"outrigger.cli.{command}").main(arguments) or 0
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

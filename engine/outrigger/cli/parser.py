@@ -3,14 +3,30 @@
 import argparse
 from typing import Any, NoReturn
 
+from outrigger import plugin_files
 from outrigger_data.errors import UserError
 
 
 class Parser(argparse.ArgumentParser):
     """Never abbreviates a flag, and reports a mistake as a `UserError`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, takes_plugins: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "allow_abbrev": False})
+        if takes_plugins:
+            self.add_argument(
+                plugin_files.FLAG,
+                action=_AlreadyImported,
+                default=argparse.SUPPRESS,
+                metavar="FILE.py",
+                help="import a file or module that registers an encoder or a method of your own",
+            )
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see `{self.prog} --help`")
+
+
+class _AlreadyImported(argparse.Action):
+    """A plug-in adds flags, so `main` imports it before any command makes its parser."""
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        pass

@@ -16,6 +16,7 @@ from outrigger.models.encoders import (
 )
 from outrigger.models.network import Network
 from outrigger.training.schedules import Length, Rates
+from outrigger_data.errors import UserError
 
 S = TypeVar("S", bound=shared.Settings)
 
@@ -34,6 +35,7 @@ class Method(ABC, Generic[S]):
     score_name: ClassVar[str] = "accuracy"
 
     def __init__(self, settings: S, student: Network, teacher: Network) -> None:
+        _check_pair(student, teacher, self.teacher_moves)
         self.settings = settings
         self.student = student
         self.teacher = teacher
@@ -77,6 +79,18 @@ class Method(ABC, Generic[S]):
 
     def remember(self, keys: Tensor) -> None:
         """Update `state` from the whole batch's keys, once after each update that is applied."""
+
+
+def _check_pair(student: Network, teacher: Network, teacher_moves: bool) -> None:
+    if set(student.parameters()) & set(teacher.parameters()):
+        raise UserError("the teacher shares weights with the student; give it a copy.deepcopy")
+    shapes = {name: parameter.shape for name, parameter in student.named_parameters()}
+    for name, parameter in teacher.named_parameters():
+        if teacher_moves and shapes.get(name) != parameter.shape:
+            raise UserError(
+                f"the teacher's {name} has nothing of its shape in the student to follow; "
+                "make it a copy of the student, or set teacher_moves = False"
+            )
 
 
 def share_nearest_own(queries: Tensor, keys: Tensor, rows: slice) -> Tensor:

@@ -53,10 +53,17 @@ class BatchNorm(nn.Module):
             self.num_batches_tracked.add_(self.views)
         shared = self.training, self.momentum, self.eps
         if self.training and self.sync:
-            x = _across_ranks(x, weight, bias, mean, var, self)
+            x = _AcrossRanks.apply(x, weight, bias, mean, var, self)
         elif self.training and self.views > 1:
             views = x.chunk(self.views)
             x = torch.cat([F.batch_norm(view, mean, var, weight, bias, *shared) for view in views])
+        elif self.training and torch.compiler.is_compiling():
+            # Given the running statistics, a compiled backward pass would keep them, and then
+            # refuse to run because the next view has moved them.
+            batch_var, batch_mean = torch.var_mean(x.detach().float(), [0, *range(2, x.ndim)])
+            mean.lerp_(batch_mean, self.momentum)
+            var.lerp_(batch_var, self.momentum)
+            x = F.batch_norm(x, None, None, weight, bias, *shared)
         else:
             x = F.batch_norm(x, mean, var, weight, bias, *shared)
         for child in self.children():
@@ -148,6 +155,3 @@ class _AcrossRanks(torch.autograd.Function):
             torch.add(fixed[v][0], rest, out=dxs[v])
         wanted = ctx.needs_input_grad
         return dx, dweight if wanted[1] else None, dbias if wanted[2] else None, *[None] * 3
-
-
-_across_ranks = torch.compiler.disable(_AcrossRanks.apply)

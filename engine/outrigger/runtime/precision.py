@@ -39,6 +39,20 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync) -> dict[str, Te
     return originals
 
 
+def compile_encoder(network: Network, gathers_weights: bool) -> str | None:
+    """Compile the encoder, or return why not. The heads and the loss are a small part of a step.
+
+    A collective at every layer would cut the graph into pieces with nothing to fuse.
+    """
+    if gathers_weights:
+        return "ZeRO-3 gathers its weights layer by layer; use a lower stage"
+    if any(isinstance(part, BatchNorm) and part.sync for part in network.encoder.modules()):
+        return "its BatchNorm spans ranks; use --no-sync-bn"
+    # Compiling `forward` leaves hooks outside the graph, and the tensors' names unchanged.
+    network.encoder.forward = torch.compile(network.encoder.forward, dynamic=False)
+    return None
+
+
 def join_views(network: Network, gathers_weights: bool) -> None:
     """Let the views share one pass, where that is faster and cannot change the result.
 

@@ -58,5 +58,8 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
             layout.per_rank * layout.ranks,
             settings.batch_size,
         )
+    for network, reason in trainer.not_compiled.items():
+        if reason:
+            log.warning("the %s is not compiled, since %s", network, reason)
     if getattr(settings, "warmup_epochs", 0) >= length.epochs:
         log.warning("the run ends inside its warm-up; lower --warmup-epochs")

@@ -11,6 +11,7 @@ from outrigger.methods.base import Method
 from outrigger.runtime import collectives
 from outrigger.runtime.config import Placement
 from outrigger.runtime.engine import Engine, Update
+from outrigger.runtime.precision import compile_encoder
 from outrigger.runtime.stopwatch import waiting_for_others
 from outrigger.training.schedules import Length, Rates
 from outrigger.training.teacher import FrozenTeacher, MovingTeacher
@@ -37,6 +38,10 @@ class Trainer:
         kind = MovingTeacher if method.teacher_moves else FrozenTeacher
         sync_bn = settings.sync_bn and settings.sync_bn_scope
         self.teacher = kind(method.teacher, placement.dtype, sync_bn)
+        self.not_compiled: dict[str, str | None] = {}
+        if settings.compile:
+            self.not_compiled["student"] = compile_encoder(method.student, placement.stage == 3)
+            self.not_compiled["teacher"] = compile_encoder(method.teacher, gathers_weights=False)
         method.state = {name: t.to(collectives.device()) for name, t in method.state.items()}
         collectives.copy_from_first_rank(method.state.values())
         self._statistics = [

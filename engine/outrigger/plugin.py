@@ -1,0 +1,80 @@
+"""The public API for an encoder or a method of your own. docs/extending.md has an example of each.
+
+These names keep working in later releases.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from outrigger import plugin_files
+from outrigger.data.views import View
+from outrigger.methods.base import Method, student_encoder
+from outrigger.methods.registry import METHODS
+from outrigger.models.architectures import ALIASES
+from outrigger.models.network import Network
+from outrigger.settings import Settings, setting
+from outrigger.training.schedules import Length, Rates
+from outrigger_data.errors import UserError
+
+__all__ = [
+    "Length",
+    "Method",
+    "Network",
+    "Rates",
+    "Settings",
+    "View",
+    "register_encoder",
+    "register_method",
+    "setting",
+    "student_encoder",
+]
+
+M = TypeVar("M", bound=type[Method[Any]])
+Make = Callable[[], nn.Module]
+
+
+def register_method(name: str) -> Callable[[M], M]:
+    """Decorate a subclass of `Method`, to make it `--method NAME`."""
+
+    def register(method: M) -> M:
+        if name.lower() in METHODS:
+            raise UserError(f"there is a method {name} already; give yours another name")
+        if missing := sorted(method.__abstractmethods__ | ({"Settings"} - set(dir(method)))):
+            raise UserError(f"the method {name} has to define {', '.join(missing)}")
+        METHODS[name.lower()] = method
+        plugin_files.note_origin(method.__module__)
+        return method
+
+    return register
+
+
+def register_encoder(name: str) -> Callable[[Make], Make]:
+    """Decorate a class or function that takes no arguments, to make it `-a NAME`.
+
+    Its module maps normalised images, `(batch, 3, H, W)`, to features, `(batch, width)`.
+    It joins timm's registry, which is how `timm.create_model` can load its exports.
+    """
+    from timm import models
+
+    def register(make: Make) -> Make:
+        if not name.isidentifier():
+            raise UserError(f"an encoder's name has letters, digits and _ only, unlike {name!r}")
+        if models.is_model(name) or name in ALIASES:
+            raise UserError(f"there is an encoder {name} already; give yours another name")
+
+        def create(pretrained: bool = False, **options: Any) -> nn.Module:
+            unused = ("num_classes", "global_pool", "in_chans")
+            options["pretrained_cfg"] = options.get("pretrained_cfg") or {"num_classes": 0}
+            return models.build_model_with_cfg(
+                make, name, pretrained, kwargs_filter=unused, **options
+            )
+
+        create.__name__ = name
+        models.register_model(create)
+        __all__.remove(name)  # timm adds it to the module that defines `create`
+        plugin_files.note_origin(make.__module__)
+        return make
+
+    return register

@@ -1,0 +1,77 @@
+"""Importing the user's `--plugin` files, in every process that needs what they register."""
+
+import argparse
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+from outrigger_data.errors import UserError
+
+FLAG = "--plugin"
+
+_known: list[str] = []
+"""The files and modules that have run in this process, as another process would name them."""
+
+_importing: list[str] = []
+
+
+def note_origin(module_name: str) -> None:
+    """Record a module that has registered something, so that the ranks import it too."""
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    if file:  # a notebook has none
+        source = module_name if "." in module_name else str(Path(file).resolve())
+        if source not in _known:
+            _known.append(source)
+
+
+def load(argv: list[str]) -> list[str]:
+    """Import each plug-in that `argv` names. Return `argv` with any that only Python has named."""
+    if _importing:
+        raise UserError(
+            f"{_importing[0]} runs a command when it is imported; put that call under "
+            '`if __name__ == "__main__":`'
+        )
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(FLAG, action="append", nargs="?", default=[])
+    named = [_source(word) for word in parser.parse_known_args(argv)[0].plugin if word]
+    unnamed = [f"{FLAG}={source}" for source in _known if source not in named]
+    for source in named:
+        if source not in _known:
+            _importing.append(source)
+            try:
+                _import(source)
+            finally:
+                _importing.clear()
+    return [*argv, *unnamed]
+
+
+def _source(word: str) -> str:
+    if all(part.isidentifier() for part in word.split(".")) and not word.endswith(".py"):
+        return word
+    return str(Path(word).expanduser().resolve())
+
+
+def _import(source: str) -> None:
+    """A fault inside the file keeps its traceback: it is the user's own code."""
+    if not (file := Path(source)).is_absolute():
+        try:
+            importlib.import_module(source)
+        except ModuleNotFoundError as error:
+            if not f"{source}.".startswith(f"{error.name}."):
+                raise
+            raise UserError(
+                f"{FLAG} {source} is no installed module; a file's name ends in .py"
+            ) from None
+        return
+    name = f"outrigger_plugin_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"{FLAG} {file} is not a Python file")
+    sys.path.append(str(file.parent))  # for the modules beside it
+    usual = file.stem.isidentifier() and importlib.util.find_spec(file.stem)
+    if usual and usual.origin == source:
+        importlib.import_module(file.stem)  # so that it runs once, even if another file imports it
+    else:  # its name is taken, as by timm for a timm.py
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])

@@ -1,0 +1,25 @@
+#!/bin/bash
+# sbatch launch/train.sbatch --config RECIPE.yaml --data SHARDS --output-dir RUN
+#
+# One task for each GPU. Five minutes before its time is up, the job saves and goes back into the
+# queue, and so it does when it is pre-empted. Activate the environment before you submit it.
+#SBATCH --job-name=outrigger
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=12
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap : TERM  # SLURM tells the ranks itself; this script has to outlive their save
+
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" outrigger train "$@" --resume auto &
+step=$!
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a signal interrupts `wait`
+wait "$step" || exit
+
+if $out_of_time; then scontrol requeue "$SLURM_JOB_ID"; fi
