@@ -62,7 +62,7 @@ def test_the_original_scripts_spellings_work():
     assert parse(start + theirs + " --local_rank=1 --deepspeed_config zero3") == parse(
         start + ours + " --ds-config zero3"
     )
-    assert parse(start + "--dataroot e --output p").data == [Path.cwd() / "d", Path.cwd() / "e"]
+    assert parse(start + "--dataroot e --output p").data == [str(Path.cwd() / n) for n in "de"]
     assert parse(start).distill == "under_score"
 
 

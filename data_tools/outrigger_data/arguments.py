@@ -1,10 +1,14 @@
 """The types of the data commands' flags, for argparse."""
 
 import os
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from pathlib import Path
 
+from outrigger_data.access import HELP, Access
 from outrigger_data.label_maps import parse_value
+
+DATA_HELP = "a folder, tars, a glob or a brace pattern; a URL; or pipe:COMMAND"
 
 
 def integer(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -30,6 +34,28 @@ def byte_size(text: str) -> int:
     if size < 10_240:
         raise ArgumentTypeError(f"{text!r} is too small; give a unit, as in 500MB")
     return size
+
+
+def add_workers(parser: ArgumentParser, what: str) -> None:
+    help = f"{what} (default: %(default)s)"
+    parser.add_argument(
+        "-j", "--workers", type=integer(0), default=default_workers(), metavar="N", help=help
+    )
+
+
+def add_access(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("other people's and remote shards").add_argument
+    add("--image-key", "--image_key", metavar="FIELD", help=HELP["image_key"])
+    add("--cache-dir", "--cache_dir", type=_folder, metavar="DIR", help=HELP["cache_dir"])
+    add("--cache-size", "--cache_size", type=byte_size, metavar="SIZE", help=HELP["cache_size"])
+
+
+def access(args: Namespace) -> Access:
+    return Access(args.image_key, args.cache_dir, args.cache_size)
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().absolute()
 
 
 def share(text: str) -> float:

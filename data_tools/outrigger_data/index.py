@@ -1,8 +1,11 @@
 """The index of a data set: `index.json`, and a table of offsets beside each shard."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -68,13 +71,28 @@ def read_index(folder: Path) -> Index:
             f"{folder} has no {INDEX}, so it is not a finished data set; "
             "make one with `outrigger shard folder IMAGES OUT`"
         )
+    with parsing(file):
+        return Index(folder, *contents(json.loads(file.read_bytes()), file))
+
+
+def contents(stored: dict[str, Any], file: object) -> tuple[str, list[str], list[Shard]]:
+    """Return the kind, classes and shards in an index's JSON."""
+    check_header(stored, file, FORMAT, VERSION)
+    if stored["kind"] not in IMAGES_PER_SAMPLE or not stored["shards"]:
+        raise ValueError("it lists no images")
+    return stored["kind"], stored["classes"], [Shard(**shard) for shard in stored["shards"]]
+
+
+def check_header(stored: dict[str, Any], file: object, format: str, version: int) -> None:
+    if stored["format"] != format:
+        raise ValueError(f"its format is {stored['format']!r}")
+    if stored["version"] > version or stored["offsets_version"] > OFFSETS_VERSION:
+        raise UserError(f"{file} was written by a later release; upgrade Outrigger")
+
+
+@contextmanager
+def parsing(file: object) -> Iterator[None]:
     try:
-        stored = json.loads(file.read_bytes())
-        if stored["format"] != FORMAT:
-            raise ValueError(f"its format is {stored['format']!r}")
-        if stored["version"] > VERSION or stored["offsets_version"] > OFFSETS_VERSION:
-            raise UserError(f"{file} was written by a later release; upgrade Outrigger")
-        shards = [Shard(**shard) for shard in stored["shards"]]
-        return Index(folder, stored["kind"], stored["classes"], shards)
+        yield
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file} is damaged, or is not Outrigger's index: {error!r}") from error

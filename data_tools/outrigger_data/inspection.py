@@ -15,7 +15,11 @@ import numpy as np
 
 from outrigger_data import images
 from outrigger_data.conversion import Observer
-from outrigger_data.index import NO_LABEL, Index, Shard
+from outrigger_data.index import NO_LABEL
+from outrigger_data.shard_sets import Adopted, ShardSet, Tar, open_tar
+from outrigger_data.stores import Missing
+from outrigger_data.threads import Threads
+from outrigger_data.transfer import BAD_GZIP, read_all, retried
 from outrigger_data.workers import ordered_map
 
 
@@ -27,46 +31,67 @@ class Findings:
 
 
 def inspect(
-    index: Index, *, verify: bool = False, workers: int = 0, observer: Observer | None = None
+    data: ShardSet, *, verify: bool = False, workers: int = 0, observer: Observer | None = None
 ) -> Findings:
     """Check each shard's size and table. With `verify`, also read and decode every image."""
-    findings = Findings()
-    # Without its list of shards, the index is cheap to send to a worker.
-    check = partial(_check_shard, Index(index.folder, index.kind, [], []), verify)
-    workers = min(workers, len(index.shards), index.samples // 100) if verify else 0
-    with closing(ordered_map(check, index.shards, workers)) as results:
-        for found in (observer or Observer()).track(results, len(index.shards), "checking shards"):
+    findings, check = Findings(), partial(_check_shard, verify)
+    workers = min(workers, len(data.tars), data.samples // 100)
+    mapped = ordered_map(check, data.tars, workers) if verify else Threads(8).map(check, data.tars)
+    with closing(mapped) as results:
+        for found in (observer or Observer()).track(results, len(data.tars), "checking shards"):
             findings.labels.update(found.labels)
             findings.problems += found.problems
     return findings
 
 
-def _check_shard(index: Index, verify: bool, shard: Shard) -> Findings:
-    found = Findings()
+def _check_shard(verify: bool, tar: Tar) -> Findings:
+    found, shard = Findings(), tar.shard
+    name = str(tar.file) if isinstance(shard, Adopted) else shard.name
     try:
-        stored = (index.folder / shard.offsets).read_bytes()
+        stored = read_all(tar.table)
         if zlib.crc32(stored) != shard.offsets_crc32:
             return Findings(problems=[f"{shard.offsets}: differs from the table that was written"])
         table = np.load(io.BytesIO(stored), allow_pickle=False)
         found.labels.update(table["label"].tolist())
-        size = (index.folder / shard.name).stat().st_size
+        size = retried(tar.file, tar.file.look).size
         if len(table) != shard.samples:
             found.problems.append(
-                f"{shard.name}: has {len(table):,} samples, and the index says {shard.samples:,}"
+                f"{name}: has {len(table):,} samples, and the index says {shard.samples:,}"
             )
-        if size != shard.bytes:
-            found.problems.append(
-                f"{shard.name}: has {size:,} bytes, and the index says {shard.bytes:,}"
-            )
+        if size not in (None, shard.bytes):
+            found.problems.append(f"{name}: has {size:,} bytes, and the index says {shard.bytes:,}")
         elif verify:
-            with tarfile.open(index.folder / shard.name, "r:") as tar:
-                for problem in _check_samples(tar, table):
-                    found.problems.append(f"{shard.name}: {problem}")
+            with open_tar(tar) as members:
+                walk = _check_images if isinstance(shard, Adopted) else _check_samples
+                for problem in walk(members, table):
+                    found.problems.append(f"{name}: {problem}")
+    except Missing as error:
+        found.problems.append(f"No such file: {error}")
+    except (tarfile.TarError, *BAD_GZIP) as error:
+        found.problems.append(f"{name}: damaged tar: {error}")
     except OSError as error:
-        found.problems.append(f"{error.filename or shard.name}: {error.strerror}")
-    except tarfile.TarError as error:
-        found.problems.append(f"{shard.name}: damaged tar: {error}")
+        found.problems.append(f"{error.filename or name}: {error.strerror}")
     return found
+
+
+def _check_images(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
+    """Read the images of another tool's tar in the order in which they are stored."""
+    shapes: dict[int, tuple[int, ...]] = {}
+    offsets, held = table["offset"], (-1, b"")
+    for place in np.argsort(offsets, axis=None, kind="stable").tolist():
+        number, side = divmod(place, offsets.shape[1])
+        row = table[number]
+        if (offset := int(row["offset"][side])) != held[0]:  # hard links share their bytes
+            tar.fileobj.seek(offset)
+            held = offset, tar.fileobj.read(int(row["size"][side]))
+        try:
+            if zlib.crc32(held[1]) != row["crc32"][side]:
+                raise images.UnreadableImage("differs from the bytes that were indexed")
+            shape = images.decode(held[1]).shape
+            if shapes.setdefault(number, shape) != shape:
+                raise images.UnreadableImage("its two images differ in size")
+        except images.UnreadableImage as error:
+            yield f"sample {row['key'].decode()}: {error}"
 
 
 def _check_samples(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:

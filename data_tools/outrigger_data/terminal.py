@@ -1,8 +1,10 @@
 """Progress bars, skipped inputs and tables, as the data commands show them."""
 
 import io
+import logging
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rich import filesize, progress
 from rich.console import Console
@@ -10,6 +12,8 @@ from rich.table import Table
 
 from outrigger_data.conversion import Observer, Skip, printable
 from outrigger_data.index import Index
+from outrigger_data.shard_sets import ShardSet
+from outrigger_data.team import log
 from outrigger_data.workers import Item
 
 
@@ -56,7 +60,26 @@ class TerminalObserver(Observer):
         self._console.print(f"skipped {skip}")
 
 
-def print_dataset(index: Index, more: Iterable[tuple[str, str]] = ()) -> None:
+@contextmanager
+def narrating() -> Iterator[None]:
+    """Show on standard error what is logged while data is opened."""
+    handler, level = logging.StreamHandler(), log.level
+    handler.setFormatter(_Labelled())
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
+class _Labelled(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "warning: " * (record.levelno >= logging.WARNING) + printable(record.getMessage())
+
+
+def print_dataset(index: Index | ShardSet, more: Iterable[tuple[str, str]] = ()) -> None:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -69,5 +92,5 @@ def print_dataset(index: Index, more: Iterable[tuple[str, str]] = ()) -> None:
     for row in more:
         table.add_row(*row)
     console = plain_console()
-    console.print(printable(index.folder))
+    console.print(printable(index.folder if isinstance(index, Index) else index.name))
     console.print(table)

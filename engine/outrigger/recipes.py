@@ -12,6 +12,7 @@ from ruamel.yaml import YAML, YAMLError
 from outrigger.methods.registry import DEFAULT_METHOD, METHODS
 from outrigger.settings import Settings, declared, overridden
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import without_secrets
 
 VERSION = 1
 
@@ -56,8 +57,15 @@ def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
                 problems.append(f"{origin(name)} belongs to {' and '.join(owners)}, not {method}")
             else:
                 reason = reason.replace("Input should", "it should")
-                problems.append(f"{origin(name)} is {problem['input']!r}, but {reason}")
+                problems.append(f"{origin(name)} is {_shown(problem['input'])}, but {reason}")
         raise UserError("; ".join(problems)) from None
+
+
+def _shown(value: Any) -> str:
+    """A command with `: ` in it, left unquoted, reaches us as a mapping."""
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else f"[{', '.join(map(_shown, value))}]"
+    return repr(without_secrets(value) if isinstance(value, str) else value)
 
 
 def read_recipe(path: Path) -> dict[str, Any]:
@@ -70,6 +78,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}," if mark else ""
         reason = getattr(error, "problem", None) or " ".join(str(error).split())
+        reason = reason.partition(" with value ")[0]  # which may hold credentials
         raise UserError(f"{path}{where} is not valid YAML in UTF-8: {reason}") from None
     if not isinstance(stored, dict):
         raise UserError(f"{path} is not a recipe: it should hold lines such as `arch: resnet50`")

@@ -1,5 +1,6 @@
 """The settings that every method shares. Each field is a flag, a recipe key, a help and a check."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -8,6 +9,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PlainSerializer,
@@ -15,7 +17,9 @@ from pydantic import (
 )
 from pydantic_core import PydanticUndefined
 
-from outrigger.models.weight_files import without_secrets
+from outrigger_data.access import HELP, Access
+from outrigger_data.patterns import absolute
+from outrigger_data.redaction import without_secrets
 
 
 def setting(
@@ -64,6 +68,18 @@ its credentials.
 """
 
 
+def _as_data(value: Any) -> Any:
+    return absolute(str(value)) if isinstance(value, str | os.PathLike | int) else value
+
+
+Data = Annotated[
+    list[Annotated[str, BeforeValidator(_as_data), PlainSerializer(without_secrets)]],
+    OneOrMore,
+    Field(min_length=1),
+]
+"""Paths, patterns, URLs and commands. Each is saved as a `Source` is."""
+
+
 def _in_seconds(value: Any) -> Any:
     if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text := str(value).strip().lower()):
         return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
@@ -83,12 +99,16 @@ class Settings(BaseModel):
     """A method's values for the fields below that have no default."""
 
     method: str = setting("the pretraining method")
-    data: Annotated[list[FullPath], OneOrMore] = setting(
-        "one or more sharded data sets; the run trains on their union",
+    data: Data = setting(
+        "data sets: folders, tars, globs or brace patterns; URLs; or pipe:COMMAND. "
+        "The run trains on their union",
         also=("--dataroot",),
         may_change=True,  # the contents are compared instead of the paths
-        min_length=1,
+        repr=False,
     )
+    image_key: str | None = setting(HELP["image_key"], None, may_change=True)  # as for `data`
+    cache_dir: FullPath | None = setting(HELP["cache_dir"], None, may_change=True)
+    cache_size: ByteSize | None = setting(HELP["cache_size"], None, may_change=True, gt=0)
     output_dir: FullPath = setting("the run folder", also=("--output",), may_change=True)
     seed: int = setting("seeds the weights, the order and the views", 0, ge=0, lt=2**63)
     workers: int | None = setting(
@@ -182,8 +202,8 @@ class Settings(BaseModel):
         may_change=True,
     )
 
-    val_data: FullPath | None = setting(
-        "labelled shards for a kNN score during the run", None, may_change=True
+    val_data: Data | None = setting(
+        "labelled shards for a kNN score during the run", None, may_change=True, repr=False
     )
     eval_every: int | None = setting(
         "steps between kNN scores (default: a twentieth of the run, and at least an epoch)",
@@ -215,6 +235,11 @@ class Settings(BaseModel):
         if self.eval_every and not self.val_data:
             raise ValueError("--eval-every needs --val-data")
         return self
+
+    @property
+    def access(self) -> Access:
+        # A read fails within three times its patience, so the cause is named before the time-out.
+        return Access(self.image_key, self.cache_dir, self.cache_size, self.timeout / 5)
 
     @property
     def effective_batch(self) -> int:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from outrigger.cli.encoding import add_encoding_arguments, load_encoder, run_on_ranks
 from outrigger.cli.parser import Parser
+from outrigger_data.arguments import access
+from outrigger_data.redaction import without_secrets
 
 
 def main(argv: list[str]) -> int:
@@ -18,9 +20,7 @@ def parse(argv: list[str]) -> Namespace:
         usage="outrigger embed MODEL --data DATA... --output FILE.npz [FLAGS]",
         description="Write each image's features, key, label and original path, for numpy.load.",
     )
-    parser.add_argument(
-        "--data", type=Path, nargs="+", required=True, help="shards, with or without labels"
-    )
+    parser.add_argument("--data", nargs="+", required=True, help="shards, with or without labels")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE.npz")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing file")
     add_encoding_arguments(parser)
@@ -34,10 +34,10 @@ def run(args: Namespace) -> str:
     from outrigger.evaluation.labels import check_single_images
 
     check_output(args.output, args.overwrite)
-    data = open_data(args.data)
+    data = open_data(args.data, access(args), args.batch_size)
     check_single_images(data, "--data")
     encoder, about = load_encoder(args, args.batch_size)
-    about["data"] = [str(folder) for folder in args.data]
+    about["data"] = [without_secrets(source) for source in args.data]
     features = write_embeddings(encoder, data, args.output, args.overwrite, about)
     shape = f"{len(data) - features.corrupt:,} x {features.values.shape[1]:,}"
     left_out = f"; corrupt samples left out: {features.corrupt:,}" if features.corrupt else ""

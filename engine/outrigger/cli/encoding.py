@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from outrigger.cli.export import add_model_arguments
 from outrigger.cli.parser import Parser
-from outrigger_data.arguments import integer
+from outrigger_data.arguments import add_access, integer
 from outrigger_data.errors import UserError
 
 if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
@@ -53,6 +53,7 @@ def add_encoding_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--ranks", type=integer(1), metavar="N", help="default: every GPU, else one CPU rank"
     )
+    add_access(parser)
 
 
 def run_on_ranks(argv: list[str], ranks: int | None, work: Callable[[], str]) -> int:

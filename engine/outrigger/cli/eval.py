@@ -3,12 +3,11 @@
 import json
 import math
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from outrigger.cli.encoding import add_encoding_arguments, load_encoder, positive, run_on_ranks
 from outrigger.cli.parser import Parser
-from outrigger_data.arguments import integer
+from outrigger_data.arguments import access, integer
 from outrigger_data.errors import UserError
 
 EVALUATIONS = {
@@ -30,9 +29,7 @@ def parse(argv: list[str]) -> Namespace:
         one = evaluations.add_parser(name, usage=usage, help=text, description=text)
         for part, use in (("train", "to learn from"), ("val", "to score")):
             flags = f"--{part}-data", f"--{part}_data"
-            one.add_argument(
-                *flags, type=Path, nargs="+", required=True, metavar="DATA", help=f"shards {use}"
-            )
+            one.add_argument(*flags, nargs="+", required=True, metavar="DATA", help=f"shards {use}")
         add_encoding_arguments(one)
         one.add_argument("--json", action="store_true", help="print one JSON object")
     linear = evaluations.choices["linear"]
@@ -63,10 +60,11 @@ def run(args: Namespace) -> str:
     from outrigger.evaluation.labels import match_classes, warn_of_overlap
     from outrigger.runtime import collectives
 
-    train, val = open_data(args.train_data), open_data(args.val_data)
+    protocol = getattr(args, "protocol", None)
+    train = open_data(args.train_data, access(args), args.batch_size, shuffled=protocol == "seed")
+    val = open_data(args.val_data, access(args), args.batch_size)
     classes = match_classes(train, val)
     warn_of_overlap(train, val)
-    protocol = getattr(args, "protocol", None)
     sharers = collectives.world_size() if protocol == "seed" else 1
     encoder, about = load_encoder(args, math.ceil(args.batch_size / sharers))
     queries = encoder.embed(val)

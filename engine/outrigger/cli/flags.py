@@ -9,6 +9,7 @@ from outrigger.methods.registry import DEFAULT_METHOD, METHODS
 from outrigger.recipes import flag, resolve, suggestion
 from outrigger.settings import Settings, declared
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import without_secrets
 
 _LAUNCHER = (
     "the launcher sets that: use `outrigger train --ranks N` or `deepspeed --hostfile HOSTS`"
@@ -53,7 +54,7 @@ def _add_setting(group: Any, name: str, methods: list[str]) -> None:
     options: dict[str, Any] = {"metavar": metavar}
     if field.annotation is bool:
         options = {"action": argparse.BooleanOptionalAction}
-    elif get_origin(field.annotation) is list:
+    elif get_origin(field.annotation) is list or name == "val_data":
         options |= {"nargs": "+", "action": "extend"}
     elif get_origin(field.annotation) is Literal:
         options["metavar"] = "|".join(get_args(field.annotation))
@@ -100,8 +101,8 @@ def parse_settings(parser: Parser, argv: list[str]) -> tuple[Settings, argparse.
             raise UserError(f"unknown flag {typed}{suggestion(typed, map(flag, names))}")
     if unknown:
         raise UserError(
-            f"{unknown[0]!r} follows no flag that takes a value. Data goes after --data, and a "
-            "switch is turned off by its --no- form"
+            f"{without_secrets(unknown[0])!r} follows no flag that takes a value. Data goes "
+            "after --data, and a switch is turned off by its --no- form"
         )
     flags = {name: value for name, value in vars(namespace).items() if name in names}
     return resolve(flags, namespace.config), namespace

@@ -5,29 +5,40 @@ import json
 from pathlib import Path
 
 from outrigger.cli.parser import Parser
+from outrigger.data.dataset import Dataset
 from outrigger_data import arguments
 from outrigger_data.conversion import printable
 from outrigger_data.errors import UserError
-from outrigger_data.index import NO_LABEL, Index, read_index
+from outrigger_data.index import NO_LABEL
 from outrigger_data.inspection import Findings, inspect
-from outrigger_data.terminal import TerminalObserver, plain_console, print_dataset
+from outrigger_data.shard_sets import ShardSet, renumbering, union
+from outrigger_data.team import Team
+from outrigger_data.terminal import TerminalObserver, narrating, plain_console, print_dataset
 
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     if not args.preview and (args.method or args.cropsize):
         raise UserError("--method and --cropsize choose a preview's views; add --preview FILE.png")
-    index = read_index(args.data)
+    with narrating():
+        data = Dataset(args.data, arguments.access(args), Team(cores=args.workers), reread=True)
+    index = union(data.sets)
     if args.preview:
         from outrigger.data import preview  # imports torch
 
         views = preview.choose_views(index.kind, args.method, args.cropsize)
         preview.check_file(args.preview)
+    findings = Findings()
     with TerminalObserver() as observer:
-        findings = inspect(index, verify=args.verify, workers=args.workers, observer=observer)
+        for one in data.sets:
+            found = inspect(one, verify=args.verify, workers=args.workers, observer=observer)
+            findings.problems += found.problems
+            numbers = dict(enumerate(renumbering(one, index.classes)))
+            for label, count in found.labels.items():
+                findings.labels[numbers.get(label, NO_LABEL)] += count
     drawn = None
     if args.preview and not findings.problems:
-        preview.write_preview(args.data, args.preview, views, args.samples, args.seed)
+        preview.write_preview(data, args.preview, views, args.samples, args.seed)
         drawn = printable(args.preview)
 
     if args.json:
@@ -38,12 +49,12 @@ def main(argv: list[str]) -> None:
         for problem in findings.problems:
             plain_console(stderr=True).print(printable(problem))
         raise UserError(
-            f"{args.data} is damaged (problems: {len(findings.problems):,}); "
+            f"{data} is damaged (problems: {len(findings.problems):,}); "
             "copy those files again, or shard the source again"
         )
 
 
-def _report(index: Index, findings: Findings, verify: bool, preview: str | None) -> dict:
+def _report(index: ShardSet, findings: Findings, verify: bool, preview: str | None) -> dict:
     return {
         "kind": index.kind,
         "samples": index.samples,
@@ -59,7 +70,7 @@ def _report(index: Index, findings: Findings, verify: bool, preview: str | None)
 
 
 def _rows(
-    index: Index, findings: Findings, verify: bool, preview: str | None
+    index: ShardSet, findings: Findings, verify: bool, preview: str | None
 ) -> list[tuple[str, str]]:
     rows = []
     if counts := [findings.labels[label] for label in range(len(index.classes))]:
@@ -77,17 +88,11 @@ def _parser() -> Parser:
     parser = Parser(prog="outrigger inspect", description="Count, verify and preview a data set.")
     switch = argparse.BooleanOptionalAction
     add = parser.add_argument
-    add("data", type=Path, metavar="DATA", help="a folder that `outrigger shard` wrote")
+    add("data", nargs="+", metavar="DATA", help=arguments.DATA_HELP)
     add("--verify", action=switch, default=False, help="checksum and decode every image")
     add("--json", action=switch, default=False, help="print one JSON object")
-    add(
-        "-j",
-        "--workers",
-        type=arguments.integer(0),
-        default=arguments.default_workers(),
-        metavar="N",
-        help="shards verified at a time (default: %(default)s)",
-    )
+    arguments.add_workers(parser, "shards indexed or verified at a time")
+    arguments.add_access(parser)
     add = parser.add_argument_group("preview").add_argument
     add("--preview", type=Path, metavar="FILE.png", help="draw a sheet of augmented views")
     add("--method", metavar="M", help="whose views (default: mocov3 for images, semcl for pairs)")

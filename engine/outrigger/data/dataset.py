@@ -1,21 +1,38 @@
 """Reading any sample of one or more data sets, by its position."""
 
+import copy
 import hashlib
-import os
-import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
+from rich.filesize import decimal
 
+from outrigger.data.order import WINDOW
+from outrigger_data.access import Access
 from outrigger_data.errors import UserError
-from outrigger_data.images import UnreadableImage
-from outrigger_data.index import IMAGES_PER_SAMPLE, read_index
+from outrigger_data.index import IMAGES_PER_SAMPLE
+from outrigger_data.patterns import describe
+from outrigger_data.reading import THREADS, Place, Reader
+from outrigger_data.shard_sets import Adopted, Tar
+from outrigger_data.sources import Sources, open_sets
+from outrigger_data.stores import Local
+from outrigger_data.team import Team
+from outrigger_data.threads import Threads
 
 TABLE_BLOCK = 128
 """Rows of an offsets table that are read and kept together."""
+
+LARGEST_BLOCK = 8 << 20
+BLOCKS_IN_A_LANE = 8
+"""At least. A block at a lane's end may be fetched by two machines, so this bounds the waste."""
+
+STEPS_AHEAD = 2
+SAMPLES_HELD = 16
+"""For each row that is fetched sample by sample: those under way, with room for large ones."""
 
 
 @dataclass(frozen=True)
@@ -28,79 +45,161 @@ class Record:
 class Dataset:
     """The union of data sets, in the order given. It holds nothing for each sample."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self.indexes = [read_index(Path(folder)) for folder in folders]
-        first = self.indexes[0]
-        seen = set()
-        for index in self.indexes:
-            if index.kind != first.kind:
+    def __init__(
+        self,
+        sources: Sources,
+        access: Access | None = None,
+        team: Team | None = None,
+        reread: bool = False,
+    ) -> None:
+        """With a `team`, this is a collective, and the ranks share any indexing."""
+        self.access, self._team = access or Access(), team or Team()
+        self._reader = Reader(self.access, time.time())
+        self.sets = open_sets(sources, self.access, self._team, reread)
+        first = self.sets[0]
+        for one in self.sets:
+            if one.kind != first.kind:
                 raise UserError(
-                    f"{first.folder} holds {first.kind} and {index.folder} holds {index.kind}; "
+                    f"{first.name} holds {first.kind} and {one.name} holds {one.kind}; "
                     "a run takes one kind"
                 )
-            if index.folder.resolve() in seen:
-                raise UserError(f"{index.folder} is listed twice")
-            seen.add(index.folder.resolve())
         self.kind = first.kind
         self.images_per_sample = IMAGES_PER_SAMPLE[self.kind]
-        self._shards = [(n, s) for n, index in enumerate(self.indexes) for s in index.shards]
-        self.shard_sizes = [shard.samples for _, shard in self._shards]
+        # Each data set numbers its own samples, so a union needs the set's place in --data too.
+        self.tars = [
+            replace(tar, prefix=f"{number}/{tar.prefix}") if len(self.sets) > 1 else tar
+            for number, one in enumerate(self.sets)
+            for tar in one.tars
+        ]
+        self.shard_sizes = [tar.shard.samples for tar in self.tars]
         self._starts = np.cumsum([0, *self.shard_sizes])
+        self._cached = [tar for tar in self.tars if tar.key]
+        whole = sum(tar.size for tar in self._cached if not tar.seekable)
+        self.can_jump = not whole or all(self._team.gather(whole <= self.access.cache.capacity))
+        """Whether every rank can read in any order without fetching whole shards again."""
+        self.steps_ahead = 0
+        """How far ahead of a lane to fetch."""
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def __str__(self) -> str:
+        return describe([one.name for one in self.sets])
+
     def fingerprint(self) -> str:
         """Identify the contents and their order, wherever the folders are."""
-        facts = np.array([(shard.samples, shard.offsets_crc32) for _, shard in self._shards], "<u8")
+        facts = np.array([(tar.shard.samples, tar.shard.offsets_crc32) for tar in self.tars], "<u8")
         return hashlib.sha256(facts.tobytes()).hexdigest()[:16]
 
-    def check_files(self, share: slice = slice(None)) -> None:
-        """Raise unless this share of the shards is present at its recorded size."""
-        for number, shard in self._shards[share]:
-            tar, table = (self.indexes[number].folder / n for n in (shard.name, shard.offsets))
-            for file in (tar, table):
-                if not file.is_file():
-                    raise UserError(f"{file} is in the index but is missing")
-            if (size := tar.stat().st_size) != shard.bytes:
-                raise UserError(
-                    f"{tar} has {size} bytes and the index says {shard.bytes}: it was cut short "
-                    "or changed; copy it again"
-                )
-            if zlib.crc32(table.read_bytes()) != shard.offsets_crc32:
-                raise UserError(f"{table} has changed since it was indexed; copy it again")
+    def check_files(self) -> None:
+        """Raise unless the shards are present at their recorded sizes. A collective."""
+
+        def check(tar: Tar) -> None:
+            tar.check()
+            tar.table_bytes() if isinstance(tar.table, Local) else tar.local_table(self.access)
+
+        # Adopted tars were checked as they were opened.
+        own = [tar for tar in self.tars if not isinstance(tar.shard, Adopted)]
+        self._team.map(check, own, "checking shards")
+
+    def check_cache(self, lanes: int, rows: int) -> None:
+        """Raise unless the cache suits ranks that each read `rows` at once, in `lanes` places."""
+        if not self._cached:
+            return
+        needed, cache = self._room(lanes, rows * SAMPLES_HELD), self.access.cache
+        if needed > cache.capacity:
+            whole = next((tar.file for tar in self._cached if not tar.seekable), None)
+            why = f", because shards such as {whole} cannot seek and are copied whole"
+            raise UserError(
+                f"{self} needs a cache of {math.ceil(needed / 1e6):,} MB on this machine"
+                f"{why if whole else ''}, and {cache.folder} may hold {decimal(cache.capacity)}; "
+                f"pass --cache-size {math.ceil(needed / 1e6)}MB or more, with a --cache-dir that "
+                "has the room"
+            )
+
+    def in_lanes(self, lanes: int, length: int) -> "Dataset":
+        """Return the same data, set up for a rank that follows `lanes` of `length` samples."""
+        if not self._cached:
+            return self
+        self.check_cache(lanes, lanes)
+        sample = _bytes_per_sample(self._cached)
+        block = min(WINDOW * sample, length * sample / BLOCKS_IN_A_LANE, LARGEST_BLOCK)
+        planned = copy.copy(self)
+        planned.steps_ahead = STEPS_AHEAD
+        # A window is in use while the next is fetched, and each overhangs its blocks.
+        if self._room(lanes, lanes * 4 * WINDOW) <= self.access.cache.capacity:
+            planned.steps_ahead = WINDOW
+            if block >= 2 * sample:
+                planned._reader = replace(self._reader, block=1 << int(math.log2(block)))
+        if not any(tar.seekable for tar in self._cached):  # there is room for a lane's next shard
+            shortest = np.percentile([tar.shard.samples for tar in self._cached], 25)
+            planned.steps_ahead = max(WINDOW, int(min(shortest, length)) // 2)
+        return planned
+
+    def _room(self, lanes: int, samples: int) -> int:
+        """Return the bytes that a machine needs if each rank holds so many lanes and samples."""
+        room = 0.0
+        for seekable in (True, False):
+            if tars := [tar for tar in self._cached if tar.seekable == seekable]:
+                sizes = sorted((tar.size for tar in tars), reverse=True)
+                # A lane holds its shard and its next one, which at an epoch's end is any shard.
+                held = 0 if seekable else sum(sizes[: 2 * lanes * self._team.neighbours])
+                held_samples = samples if seekable else max(samples, lanes * 2 * WINDOW)
+                extra = self._team.neighbours * held_samples * _bytes_per_sample(tars)
+                room += min(held + extra, sum(sizes))
+        return math.ceil(room)
+
+    def fetch(self, positions: Iterable[int]) -> None:
+        """Bring the remote ones among these samples to this machine, several at a time."""
+        if self._cached:
+            self._reader.fetch(self._remote_places(positions))
+
+    def fetch_ahead(self, positions: Iterable[int]) -> None:
+        self._reader.fetch_ahead(self._remote_places(positions))
 
     def name(self, position: int) -> str:
         """Say where a sample is, for a message."""
-        _, tar, row = self._locate(position)
-        return f"sample {row['key'].decode()} of {tar}"
+        tar, row = self._locate(position)
+        return f"sample {row['key'].decode()} of {tar.file}"
 
     def read(self, position: int) -> Record:
         """Read just the bytes of one sample's images. Raises `UnreadableImage` if they rotted."""
-        number, tar, row = self._locate(position)
-        images = []
-        with tar.open("rb", buffering=0) as file:
-            for offset, size, crc in zip(row["offset"], row["size"], row["crc32"], strict=True):
-                images.append(os.pread(file.fileno(), int(size), int(offset)))
-                if len(images[-1]) < size:
-                    raise UserError(f"{tar} was cut short after it was indexed; copy it again")
-                if zlib.crc32(images[-1]) != crc:
-                    raise UnreadableImage("its bytes have changed since it was sharded")
-        # Each data set numbers its own samples, so a union needs the set's place in --data too.
-        prefix = f"{number}/" if len(self.indexes) > 1 else ""
-        return Record(prefix + row["key"].decode(), int(row["label"]), tuple(images))
+        tar, row = self._locate(position)
+        images = tuple(map(self._reader.read, _places(tar, row)))
+        return Record(tar.prefix + row["key"].decode(), int(row["label"]), images)
 
-    def _locate(self, position: int) -> tuple[int, Path, np.void]:
-        slot = int(np.searchsorted(self._starts, position, side="right")) - 1
-        number, shard = self._shards[slot]
-        folder = self.indexes[number].folder
+    def table(self, tar: Tar) -> np.ndarray:
+        return np.load(tar.local_table(self.access), mmap_mode="r")
+
+    def fetch_tables(self) -> None:
+        if remote := [tar for tar in self.tars if not isinstance(tar.table, Local)]:
+            list(Threads(THREADS).map(lambda tar: tar.local_table(self.access), remote))
+
+    def _remote_places(self, positions: Iterable[int]) -> Iterator[Place]:
+        for position in positions:
+            if self.tars[self._slot(position)].key:
+                yield from _places(*self._locate(position))
+
+    def _slot(self, position: int) -> int:
+        return int(np.searchsorted(self._starts, position, side="right")) - 1
+
+    def _locate(self, position: int) -> tuple[Tar, np.void]:
+        tar = self.tars[slot := self._slot(position)]
         block, row = divmod(position - int(self._starts[slot]), TABLE_BLOCK)
-        table = _table_block(folder / shard.offsets, shard.offsets_crc32, block)
-        return number, folder / shard.name, table[row]
+        return tar, _table_block(tar, self.access, block)[row]
+
+
+def _places(tar: Tar, row: np.void) -> list[Place]:
+    columns = (row[name].tolist() for name in ("offset", "size", "crc32"))
+    return [Place(tar, *place) for place in zip(*columns, strict=True)]
+
+
+def _bytes_per_sample(tars: list[Tar]) -> float:
+    return sum(tar.size for tar in tars) / sum(tar.shard.samples for tar in tars)
 
 
 @lru_cache(maxsize=8192)  # two blocks for each row of a 4,096-row batch: under 64 MB
-def _table_block(file: Path, crc32: int, block: int) -> np.ndarray:
-    """The checksum is in the key so that a table rewritten under its old name is read anew."""
-    table = np.load(file, mmap_mode="r")
+def _table_block(tar: Tar, access: Access, block: int) -> np.ndarray:
+    """The table's checksum is in the key, so one rewritten under its old name is read anew."""
+    table = np.load(tar.local_table(access), mmap_mode="r")
     return np.array(table[block * TABLE_BLOCK : (block + 1) * TABLE_BLOCK])

@@ -87,6 +87,7 @@ class CropReader:
     def _read(self, request: Request) -> Crops:
         crops = Crops(pixel_buffer(self.rows, self.crop.size, self.crop.size, 3).zero_(), [], {})
         pixels = crops.pixels.numpy()
+        self.data.fetch(map(int, request.positions))
         for position in map(int, request.positions):
             seed = request.epoch * len(self.data) + position
             try:

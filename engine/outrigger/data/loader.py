@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from outrigger.data.views import View, render
 from outrigger.data.workers import in_workers, pixel_buffer
 from outrigger_data.errors import UserError
 from outrigger_data.images import UnreadableImage
+from outrigger_data.transfer import recent_setbacks
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class _Piece(NamedTuple):
     """All views in one flat tensor: every tensor that a worker sends costs a file descriptor."""
     keys: list[str]
     corrupt: list[str]
+    setbacks: list[str]
 
 
 class Loader:
@@ -49,10 +53,12 @@ class Loader:
     def __init__(
         self, data: Dataset, order: Order, views: Sequence[View], layout: BatchLayout, rank: int
     ) -> None:
-        self.data, self.order, self.views = data, order, views
+        self.order, self.views = order, views
         self.sizes = [view.size for view in views] * data.images_per_sample
         rows = [row for part in layout.rows(rank) for row in range(part.start, part.stop)]
         self.pieces = [rows[n : n + PIECE_ROWS] for n in range(0, len(rows), PIECE_ROWS)]
+        self.data = data.in_lanes(len(rows), order.steps_per_epoch)
+        self._coming = copy(order)  # an order remembers one epoch, and this one runs ahead
 
     @contextmanager
     def batches(
@@ -61,16 +67,24 @@ class Loader:
         """Start the workers, and give the batch of each step. They run on across epochs."""
         per_step = len(self.pieces)
         tasks = range(steps.start * per_step, steps.stop * per_step)
-        with in_workers(self._piece, tasks, workers, device, ahead=2 * per_step) as pieces:
+        # Whole shards can take longer to arrive than a step is allowed.
+        for rows in self.pieces if steps else ():
+            self.data.fetch(self.order.positions(steps.start, rows).tolist())
+        _warn_of(recent_setbacks())
+        work = partial(self._piece, steps.stop)
+        with in_workers(work, tasks, workers, device, ahead=2 * per_step) as pieces:
             yield (self._join(islice(pieces, per_step), device) for _ in steps)
 
-    def _piece(self, task: int) -> _Piece:
+    def _piece(self, end: int, task: int) -> _Piece:
         step, number = divmod(task, len(self.pieces))
         rows = self.pieces[number]
         pixels = pixel_buffer(len(rows) * 3 * sum(size**2 for size in self.sizes))
         views = [view.numpy() for view in self._split(pixels, len(rows))]
-        piece = _Piece(pixels, [], [])
+        piece = _Piece(pixels, [], [], [])
         positions = self.order.positions(step, rows).tolist()
+        self.data.fetch(positions)
+        if step < (coming := step + self.data.steps_ahead) < end:
+            self.data.fetch_ahead(self._coming.positions(coming, rows).tolist())
         for n, (row, position) in enumerate(zip(rows, positions, strict=True)):
             out = [view[n] for view in views]
             try:
@@ -78,6 +92,7 @@ class Loader:
             except UnreadableImage as error:
                 piece.corrupt.append(f"{self.data.name(position)} is corrupt ({error})")
                 piece.keys.append(self._substitute(step, row, out, piece.corrupt[-1]))
+        piece.setbacks.extend(recent_setbacks())
         return piece
 
     def _render(self, step: int, position: int, out: list) -> str:
@@ -108,4 +123,10 @@ class Loader:
             substituted += len(piece.corrupt)
             for problem in piece.corrupt:
                 log.warning("%s; another sample stands in for it", problem)
+            _warn_of(piece.setbacks)
         return Batch([torch.cat(view) for view in zip(*parts, strict=True)], keys, substituted)
+
+
+def _warn_of(setbacks: list[str]) -> None:
+    for setback in setbacks:
+        log.warning("%s", setback)

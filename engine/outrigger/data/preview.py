@@ -36,9 +36,10 @@ def check_file(file: Path) -> None:
         raise UserError(f"--preview {file} exists and is not a preview sheet; choose a new name")
 
 
-def write_preview(folder: Path, file: Path, views: Sequence[View], samples: int, seed: int) -> None:
+def write_preview(
+    dataset: Dataset, file: Path, views: Sequence[View], samples: int, seed: int
+) -> None:
     """Draw a row a sample: each of its images as stored, followed by that image's views."""
-    dataset = Dataset([folder])
     draw = random.Random(seed)
     positions = draw.sample(range(len(dataset)), min(samples, len(dataset)))
     largest = max(view.size for view in views)

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import tarfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +16,8 @@ from outrigger.evaluation.features import Features
 from outrigger.evaluation.frozen import FrozenEncoder
 from outrigger.runtime import collectives
 from outrigger_data.errors import UserError
+from outrigger_data.scanning import key_and_field
+from outrigger_data.shard_sets import Tar, open_tar
 
 log = logging.getLogger(__name__)
 
@@ -86,15 +87,13 @@ def _aside(file: Path, overwrite: bool) -> Iterator[BinaryIO]:
 
 def _names(data: Dataset) -> tuple[list[str], list[str]]:
     """Every sample's key and source, by position. The ranks take a shard each at a time."""
-    shards = [(n, index, shard) for n, index in enumerate(data.indexes) for shard in index.shards]
     keys, sources = list[str](), list[str]()
-    for first in range(0, len(shards), collectives.world_size()):
+    for first in range(0, len(data.tars), collectives.world_size()):
         own = []
-        for number, index, shard in shards[first + collectives.rank() :][:1]:
-            found = _read_sources(index.folder / shard.name)
-            prefix = f"{number}/" if len(data.indexes) > 1 else ""  # as `Dataset.read` has it
-            stored = (key.decode() for key in np.load(index.folder / shard.offsets)["key"])
-            own = [(prefix + key, found.get(key, "")) for key in stored]
+        for tar in data.tars[first + collectives.rank() :][:1]:
+            found = _read_sources(tar)
+            stored = (key.decode() for key in data.table(tar)["key"])
+            own = [(tar.prefix + key, found.get(key, "")) for key in stored]
         for names in collectives.all_gather_objects(own):
             keys += [key for key, _ in names]
             sources += [source for _, source in names]
@@ -103,12 +102,16 @@ def _names(data: Dataset) -> tuple[list[str], list[str]]:
     return keys, sources
 
 
-def _read_sources(tar: Path) -> dict[str, str]:
-    sources = {}
+def _read_sources(tar: Tar) -> dict[str, str]:
+    """Our own shards record a `source`, and img2dataset's a `url`."""
+    sources: dict[str, str] = {}
     # With `ignore_zeros`, a damaged header costs its own field and not the rest of the tar.
-    with tarfile.open(tar, "r:", ignore_zeros=True) as members:
+    with open_tar(tar, ignore_zeros=True) as members:
         for member in members:
-            if member.name.endswith(".json") and (field := members.extractfile(member)):
+            key, name = key_and_field(member.name)
+            if name == "json" and member.isfile() and (field := members.extractfile(member)):
                 with suppress(ValueError, KeyError, TypeError):  # counted by the caller
-                    sources[member.name[: -len(".json")]] = str(json.load(field)["source"])
+                    about = json.load(field)
+                    source = about["source"] if "source" in about else about["url"]
+                    sources.setdefault(key, str(source))
     return sources

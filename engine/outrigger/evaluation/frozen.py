@@ -1,13 +1,13 @@
 """A MODEL of the command line on this rank's device, ready to encode data sets."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from outrigger.data.dataset import Dataset
+from outrigger.data.opening import open_on_ranks
 from outrigger.evaluation.features import Features, embed_samples
 from outrigger.models.network import Network
-from outrigger.runtime import collectives
+from outrigger_data.access import Access
+from outrigger_data.sources import Sources
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,8 @@ class FrozenEncoder:
         )
 
 
-def open_data(folders: Sequence[Path]) -> Dataset:
-    """Open the data sets, with each rank checking a share of their files. A collective."""
-    data = Dataset(folders)
-    data.check_files(slice(collectives.rank(), None, collectives.world_size()))
-    collectives.barrier()  # no rank may read a table that another is about to find damaged
+def open_data(sources: Sources, access: Access, rows: int, shuffled: bool = False) -> Dataset:
+    """Open data that each rank will read `rows` at a time. A collective."""
+    data = open_on_ranks(sources, access)
+    data.check_cache(len(data) if shuffled else 1, rows)
     return data

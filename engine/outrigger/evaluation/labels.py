@@ -10,6 +10,7 @@ from torch import Tensor
 from outrigger.data.dataset import Dataset
 from outrigger_data.errors import UserError
 from outrigger_data.index import NO_LABEL
+from outrigger_data.shard_sets import renumbering, union
 
 log = logging.getLogger(__name__)
 
@@ -22,26 +23,27 @@ class Labels(NamedTuple):
 
 def read_labels(data: Dataset) -> Labels:
     """Number the classes of all of the data's folders together, in order of appearance."""
-    numbers: dict[str, int] = {}
-    parts = []
-    for index in data.indexes:
-        own = [numbers.setdefault(name, len(numbers)) for name in index.classes]
-        renumbered = np.array([*own, NO_LABEL], np.int64)  # so that -1 stays -1
-        for shard in index.shards:
-            labels = np.load(index.folder / shard.offsets, mmap_mode="r")["label"]
-            if labels.max(initial=NO_LABEL) >= len(own):
+    classes, parts = union(data.sets).classes, []
+    if not classes:  # which spares fetching and reading the tables
+        return Labels([], torch.tensor(NO_LABEL).expand(len(data)))
+    data.fetch_tables()
+    for one in data.sets:
+        renumbered = np.array([*renumbering(one, classes), NO_LABEL], np.int64)  # -1 stays -1
+        for tar in one.tars:
+            labels = data.table(tar)["label"]
+            if labels.max(initial=NO_LABEL) >= len(one.classes):
                 raise UserError(
-                    f"{index.folder / shard.name} has the label {labels.max()}, but the index "
-                    f"names {len(own)} classes; shard the images again"
+                    f"{tar.file} has the label {labels.max()}, but the index names "
+                    f"{len(one.classes)} classes; shard the images again"
                 )
             parts.append(renumbered[labels])
-    return Labels(list(numbers), torch.from_numpy(np.concatenate(parts)))
+    return Labels(classes, torch.from_numpy(np.concatenate(parts)))
 
 
 def check_single_images(data: Dataset, flag: str) -> None:
     if data.kind != "images":
         raise UserError(
-            f"{flag} {_folders(data)} holds {data.kind}, and features are taken from single "
+            f"{flag} {data} holds {data.kind}, and features are taken from single "
             "images; give a set that `outrigger shard folder` or `outrigger shard tsv` wrote"
         )
 
@@ -50,7 +52,8 @@ def labelled_classes(data: Dataset, flag: str) -> list[str]:
     """Return the classes that have a sample. Raises unless every sample is a labelled image."""
     check_single_images(data, flag)
     classes, values = read_labels(data)
-    if len(missing := (values == NO_LABEL).nonzero()):
+    missing = (values == NO_LABEL).nonzero() if classes else range(len(data))
+    if len(missing):
         problem = (
             "has no labels"
             if len(missing) == len(data)
@@ -58,8 +61,8 @@ def labelled_classes(data: Dataset, flag: str) -> list[str]:
             f"such as {data.name(int(missing[0]))}"
         )
         raise UserError(
-            f"{flag} {_folders(data)} {problem}, and a score needs them; shard images that lie "
-            "in one subfolder for each class, or a TSV file with labels"
+            f"{flag} {data} {problem}, and a score needs them; shard images that lie "
+            "in one subfolder for each class or a TSV file with labels, or use tars with `cls`"
         )
     return [classes[number] for number in values.unique().tolist()]
 
@@ -69,27 +72,27 @@ def match_classes(train: Dataset, val: Dataset) -> list[str]:
     known = set(labelled_classes(train, "--train-data"))
     if missing := [name for name in labelled_classes(val, "--val-data") if name not in known]:
         raise UserError(
-            f"{_folders(val)} has classes with no sample in {_folders(train)}: "
+            f"{val} has classes with no sample in {train}: "
             f"{_listing(missing)}. Classes are matched by name, and the training set has "
             f"{_listing(sorted(known))}; give both sets the same class names"
         )
     if len(known) < 2:
         raise UserError(
-            f"--train-data {_folders(train)} has the one class {known.pop()!r}, so any model "
+            f"--train-data {train} has the one class {known.pop()!r}, so any model "
             "would score 100; shard the folder whose subfolders are the classes"
         )
     return read_labels(train).classes
 
 
 def warn_of_overlap(train: Dataset, val: Dataset) -> None:
-    """Warn where a validation folder is also a training folder, or a copy of one."""
-    for index in val.indexes:
-        if any(index.shards == other.shards for other in train.indexes):
-            log.warning("the images of %s are in both sets, so the score is too high", index.folder)
-
-
-def _folders(data: Dataset) -> str:
-    return " ".join(str(index.folder) for index in data.indexes)
+    """Warn where a validation shard is also a training shard, or a copy of one."""
+    known = {(tar.shard.samples, tar.shard.offsets_crc32) for tar in train.tars}
+    for one in val.sets:
+        if shared := sum((shard.samples, shard.offsets_crc32) in known for shard in one.shards):
+            which = "the" if shared == len(one.tars) else "some"
+            log.warning(
+                "%s images of %s are in both sets, so the score is too high", which, one.name
+            )
 
 
 def _listing(names: list[str]) -> str:

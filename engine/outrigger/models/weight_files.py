@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import without_secrets
 
 Tensors = dict[str, Tensor]
 
@@ -35,11 +36,6 @@ HARMLESS: list[Any] = [
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64")),
 ]
-
-
-def without_secrets(text: str) -> str:
-    """Return `text` without the user, password and query of a URL in it."""
-    return re.sub(r"(\w://)(?:[^?]*@|[^/]*@)?([^?#]*).*", r"\1\2", text, flags=re.DOTALL)
 
 
 def read_file(path: Path, name: str) -> tuple[Tensors, dict[str, Any]]:

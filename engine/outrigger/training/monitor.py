@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from outrigger.data.dataset import Dataset
+from outrigger.data.opening import open_on_ranks
 from outrigger.data.order import mix
 from outrigger.evaluation.features import NotFinite, embed_samples
 from outrigger.evaluation.knn import knn_accuracy
@@ -37,11 +38,13 @@ class KnnMonitor:
         epochs = math.ceil(length.epochs / SCORES_IN_A_RUN)
         self.every = self.settings.eval_every or epochs * length.steps_per_epoch
 
-        val = Dataset([self.settings.val_data])
-        val.check_files(slice(collectives.rank(), None, collectives.world_size()))
+        val = open_on_ranks(self.settings.val_data, self.settings.access)
+        val.check_cache(1, MOST_ROWS)
         if len(labelled_classes(val, "--val-data")) < 2:
-            raise UserError(f"--val-data {self.settings.val_data} has only one class")
+            raise UserError(f"--val-data {val} has only one class")
         try:
+            if not data.can_jump:
+                raise UserError("each score would fetch all of its shards")
             match_classes(data, val)
             self.neighbours = data, _subset(len(data), MOST_NEIGHBOURS)
             self.queries = val, _subset(len(val), MOST_QUERIES)
@@ -52,7 +55,9 @@ class KnnMonitor:
             count = min(len(chosen) // 2, MOST_QUERIES)
             self.neighbours = val, sorted(chosen[count:])
             self.queries = val, sorted(chosen[:count])
-            self.source = "--val-data too, as the training data lacks its labels"
+            self.source = "--val-data too, as the training data " + (
+                "lacks its labels" if data.can_jump else "cannot seek"
+            )
 
         heads = {id(head): torch.nn.Identity() for head in list(method.student.children())[1:]}
         self.network = copy.deepcopy(method.student, heads).requires_grad_(False).eval()

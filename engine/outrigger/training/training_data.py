@@ -1,8 +1,8 @@
 """Opening a run's data. Every rank calls this, and takes a share of the checks."""
 
 from outrigger.data.dataset import Dataset
+from outrigger.data.opening import open_on_ranks
 from outrigger.methods.registry import METHODS
-from outrigger.runtime import collectives
 from outrigger.settings import Settings
 from outrigger_data.errors import UserError
 
@@ -10,11 +10,11 @@ SHARD_COMMANDS = {"images": "`outrigger shard folder`", "pairs": "`outrigger sha
 
 
 def open_data(settings: Settings) -> Dataset:
-    data, wanted = Dataset(settings.data), METHODS[settings.method].data_kind
+    data = open_on_ranks(settings.data, settings.access)
+    wanted = METHODS[settings.method].data_kind
     if data.kind != wanted:
         raise UserError(
-            f"--method {settings.method} trains on {wanted}, and {settings.data[0]} holds "
+            f"--method {settings.method} trains on {wanted}, and {data} holds "
             f"{data.kind}; change --method, or make {wanted} with {SHARD_COMMANDS[wanted]}"
         )
-    data.check_files(slice(collectives.rank(), None, collectives.world_size()))
     return data

@@ -1,0 +1,157 @@
+"""From what the user typed as DATA to folders and tars."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from urllib.parse import unquote
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from outrigger_data.errors import UserError
+from outrigger_data.redaction import PIPE, WITHHELD, without_secrets
+from outrigger_data.stores import URL, Bucket, File, Http, Local, Pipe, file_at
+from outrigger_data.transfer import retried
+
+MOST_SHARDS = 1_000_000
+TARS = (".tar", ".tar.gz", ".tgz")
+_OTHER_TARS = re.compile(r"\.(tar\.(xz|bz2|zst|lz4)|txz|tbz2?)$", re.IGNORECASE)
+_GLOB = re.compile(r"[*?[]")
+
+
+def absolute(source: str | os.PathLike[str]) -> str:
+    """Spell a source so that it means the same from any working folder."""
+    text = os.fspath(source)
+    if not text.strip():
+        raise UserError("DATA is empty; is a shell variable unset?")
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://"))
+    if text.startswith(PIPE) or URL.match(text):
+        return text
+    return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  (no error for ~nobody)
+
+
+def describe(sources: Sequence[object]) -> str:
+    """Name the sources in a few words, though a shell may have made thousands of them."""
+    shown = list(map(str, sources))
+    return " ".join(shown if len(shown) <= 3 else [shown[0], "...", shown[-1]])
+
+
+def expand(sources: Sequence[str], patience: float) -> list[File | list[File]]:
+    """Return the data sets: each folder, and one list of all the tars, where the first one was.
+
+    The list is sorted, so it makes no difference who expanded a pattern, or in which locale.
+    """
+    sets: list[File | list[File]] = []
+    tars: list[File] = []
+    for source in sources:
+        for file in _files(absolute(source), patience):
+            if _is_folder(file):
+                sets.append(file)
+            elif is_tar(file):
+                if not tars:
+                    sets.append(tars)
+                tars.append(file)
+    if not sets:
+        shown = describe([without_secrets(source) for source in sources])
+        raise UserError(
+            f"{shown} names no tar ({', '.join(TARS)}) and no folder; to train on "
+            "other files, make shards with `outrigger shard`"
+        )
+    tars[:] = in_order(tars)
+    return sets
+
+
+def is_tar(file: File) -> bool:
+    if isinstance(file, Pipe):
+        return True
+    if _OTHER_TARS.search(file.name):
+        raise UserError(
+            f"{file} is compressed with something other than gzip; unpack it, or read it through "
+            "a command, as in 'pipe:zstdcat shard-{000..099}.tar.zst'"
+        )
+    return file.name.lower().endswith(TARS) and not file.name.startswith(".")
+
+
+def in_order(files: Iterable[File]) -> list[File]:
+    """Sort by name, with 9 before 10."""
+
+    def place(file: File) -> tuple[list[str | int], str]:
+        text = file.address if isinstance(file, Pipe) else str(file)
+        parts = re.split(r"([0-9]+)", text)
+        return [int(part) if n % 2 else part for n, part in enumerate(parts)], text
+
+    return sorted(files, key=place)
+
+
+def tars_in(folder: File) -> list[File]:
+    files: Sequence[File] = []
+    if isinstance(folder, Local):
+        files = [folder.child(p.name) for p in Path(folder.address).iterdir() if not p.is_dir()]
+    elif isinstance(folder, Bucket):
+        files = retried(folder, folder.child("*").matches)
+    return in_order(filter(is_tar, files))
+
+
+def _is_folder(file: File) -> bool:
+    """What does not exist counts too, and is reported when it is opened as one."""
+    if isinstance(file, Local) and Path(file.address).exists():
+        return Path(file.address).is_dir()
+    return not is_tar(file)
+
+
+def _files(source: str, patience: float) -> list[File]:
+    if source.startswith(WITHHELD):
+        raise UserError(
+            f"{source} stands for a command that was not saved, as it may hold credentials; "
+            "give it again on the command line"
+        )
+    if source.startswith(PIPE):
+        # ${NAME} is the shell's, and has no comma or range to expand.
+        return [Pipe(command, patience) for command in _unbraced(source)]
+    if URL.match(source):
+        return [f for url in _unbraced(source) for f in _remote(file_at(url, patience))]
+    # As much as exists is taken as it is spelt, since a folder's name may hold [ or {.
+    path = Path(source)
+    root = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    names = []
+    for name in _unbraced(str(path.relative_to(root))):
+        if _GLOB.search(name) and not (root / name).exists():
+            names += _or_refuse(glob.glob(name, root_dir=root, recursive=True), root / name)  # noqa: PTH207
+        else:
+            names.append(name)
+    return _without_strays([Local(str(root / name), patience) for name in names])
+
+
+def _without_strays(files: list[File]) -> list[File]:
+    """`shards/**` and `shards/*` also match the folders that hold the tars, or their tables."""
+    return [file for file in files if is_tar(file)] or files
+
+
+def _remote(file: File) -> list[File]:
+    if isinstance(file, Http) and "*" in str(file):
+        raise UserError(f"{file}: HTTP cannot list files; give a range, as in {{0000..0099}}.tar")
+    if isinstance(file, Bucket) and _GLOB.search(file.address):
+        return _without_strays(_or_refuse(retried(file, file.matches), file))
+    return [file]
+
+
+def _or_refuse(matches: list, pattern: object) -> list:
+    if not matches:
+        raise UserError(f"{pattern} matches nothing")
+    return matches
+
+
+def _unbraced(pattern: str) -> list[str]:
+    shown = without_secrets(pattern)
+    ranges = re.findall(r"\{(\d+)\.\.(\d+)", pattern)  # the library would spell one out at once
+    try:
+        if all(abs(int(last) - int(first)) < MOST_SHARDS for first, last in ranges):
+            names = list(islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
+            if len(names) <= MOST_SHARDS:
+                return names
+    except UnbalancedBracesError:
+        raise UserError(f"{shown} has a brace without its partner") from None
+    raise UserError(f"{shown} names more than the limit of {MOST_SHARDS:,} shards")

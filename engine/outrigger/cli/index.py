@@ -1,0 +1,92 @@
+"""`outrigger index`: adopt tars that another tool wrote, ahead of a run."""
+
+import os
+from pathlib import Path
+
+from outrigger.cli.parser import Parser
+from outrigger_data import arguments
+from outrigger_data.adoption import adopt, as_set
+from outrigger_data.conversion import printable
+from outrigger_data.errors import UserError
+from outrigger_data.index import INDEX
+from outrigger_data.listings import Listing, check_destination, holds_adopted_index, write_index
+from outrigger_data.patterns import describe, in_order, tars_in
+from outrigger_data.sources import list_sets
+from outrigger_data.stores import Local
+from outrigger_data.team import Team
+from outrigger_data.terminal import narrating, print_dataset
+
+
+def main(argv: list[str]) -> None:
+    args = _parser().parse_args(argv)
+    access, team = arguments.access(args), Team(cores=args.workers)
+    with narrating():
+        found = list_sets(args.shards, access, anew=True)
+        if args.output and len(found) > 1:
+            found = [_together(found)]
+        for listing in found:
+            if not isinstance(listing, Listing):
+                if args.output:
+                    raise _needs_no_index(listing.name)
+                print_dataset(listing, [("index", "`outrigger shard` wrote it already")])
+                continue
+            if out := args.output or _own_folder(listing):
+                check_destination(out, listing)
+            tars = adopt(listing, access, team, reread=True)
+            adopted = as_set(listing.name, tars)
+            if out:
+                write_index(out, tars, listing.image_key)
+                where = f"{out / INDEX}; train with --data {out}"
+            else:
+                where = f"in {access.indexes}; train with the same SHARDS as --data"
+            print_dataset(adopted, [("index", printable(where))])
+
+
+def _together(found: list) -> Listing:
+    if own := next((one for one in found if not isinstance(one, Listing)), None):
+        raise _needs_no_index(own.name)
+    if len({one.image_key for one in found}) > 1:
+        raise UserError("these shards were indexed by different fields; name them in --image-key")
+    files = in_order(file for one in found for file in one.files)
+    indexed = {file: tar for one in found for file, tar in one.indexed.items()}
+    return Listing(describe([one.name for one in found]), files, found[0].image_key, indexed)
+
+
+def _needs_no_index(name: str) -> UserError:
+    return UserError(
+        f"{name} has the index that `outrigger shard` wrote; give it to --data as it is"
+    )
+
+
+def _own_folder(listing: Listing) -> Path | None:
+    """Return the folder that these are all the tars of, or that has their index, if it is free."""
+    folder = Path(listing.name)
+    if not (folder.is_absolute() and holds_adopted_index(folder)):
+        if not isinstance(first := listing.files[0], Local):
+            return None
+        folder = Path(first.address).parent
+        if not folder.is_dir() or tars_in(Local(str(folder), first.patience)) != listing.files:
+            return None
+        if (folder / INDEX).exists() and not holds_adopted_index(folder):
+            return None
+    return folder if os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222 else None
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="outrigger index",
+        description="Index tars that another tool wrote, so that a run starts at once. "
+        "The tars are not changed.",
+    )
+    add = parser.add_argument
+    add("shards", nargs="+", metavar="SHARDS", help=arguments.DATA_HELP)
+    add(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help="a folder for the index, which then serves as DATA (default: the tars' own folder "
+        "if it can be written to, else the cache)",
+    )
+    arguments.add_workers(parser, "shards indexed at a time")
+    arguments.add_access(parser)
+    return parser
