@@ -86,7 +86,7 @@ def our_loader(plan: Plan, run: Run, workers: int) -> Iterator[Batch]:
         paths = islice(cycle(plan.photos), max(len(plan.photos), settings.batch_size))
         jpegs = ("jpg",) * run.sides
         samples = (Sample((p.read_bytes(),) * run.sides, jpegs, None, p.name) for p in paths)
-        write_dataset(samples, settings.data[0], kind=run.method.data_kind)
+        write_dataset(samples, Path(settings.data[0]), kind=run.method.data_kind)
     collectives.barrier()
     data = Dataset(settings.data)
     order = Order(data.shard_sizes, settings.batch_size, settings.seed)

@@ -211,7 +211,8 @@ def test_a_changed_tar_is_indexed_again(tmp_path, open_data, command, scans, whe
     folder = source = tmp_path / "d"
     images = write_tars(folder)
     if where == "output":
-        assert command("index", folder, "--output", source := tmp_path / "index")[0] == 0
+        source = tmp_path / "index"
+        assert command("index", folder, "--output", source)[0] == 0
     elif where == "beside":
         assert command("index", folder)[0] == 0
     before = open_data(source).fingerprint()

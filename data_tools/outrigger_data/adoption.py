@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from outrigger_data.access import Access
 from outrigger_data.cache import Copy, NoRoom, key_of
-from outrigger_data.conversion import printable
+from outrigger_data.conversion import printable, some
 from outrigger_data.errors import UserError
 from outrigger_data.index import OFFSETS_VERSION
 from outrigger_data.listings import VERSION, Listing
@@ -54,7 +54,7 @@ def adopt(listing: Listing, access: Access, team: Team, reread: bool = False) ->
     if missing:
         raise UserError(
             f"{len(missing):,} of the {len(facts):,} shards of {listing.name} "
-            f"{'is' if len(missing) == 1 else 'are'} missing: {_some(missing, ', ')}"
+            f"{'is' if len(missing) == 1 else 'are'} missing: {some(missing)}"
         )
     tasks = [
         _Task(f, seen, listing.image_key)
@@ -80,7 +80,7 @@ def adopt(listing: Listing, access: Access, team: Team, reread: bool = False) ->
         shards |= part
     if new := [n for n in range(len(tasks)) if n not in shards]:
         if stale := [str(tasks[n].file) for n in new if tasks[n].file in listing.indexed]:
-            log.warning("the stored index is out of date for %s", _some(stale, ", "))
+            log.warning("the stored index is out of date for %s", some(stale))
         shards |= zip(new, _index_all([tasks[n] for n in new], access, team), strict=True)
         owners[new] = np.arange(len(new)) % team.size
         for n in new:
@@ -203,7 +203,7 @@ def _index_all(tasks: list[_Task], access: Access, team: Team) -> list[Adopted]:
     heavy = sum(size or GUESSED_BYTES for size in sizes) > WORTH_PROCESSES
     results = team.map(partial(_index, access, copies), tasks, "indexing shards", heavy)
     if damaged := [result for result in results if isinstance(result, str)]:
-        raise UserError(f"{_some(damaged, '; ')}. Copy such a shard again, or leave it out")
+        raise UserError(f"{some(damaged, '; ')}. Copy such a shard again, or leave it out")
     return [result for result in results if isinstance(result, Adopted)]
 
 
@@ -259,7 +259,3 @@ def _index_once(access: Access, copies: bool, task: _Task) -> Adopted:
         bad_labels=found.bad_labels,
     )
     return _keep(task, shard, found.table, access)
-
-
-def _some(items: Sequence[str], separator: str) -> str:
-    return separator.join(items[:10]) + (f", and {len(items) - 10:,} more" if items[10:] else "")

@@ -12,7 +12,7 @@ from outrigger_data.access import Access, write_whole
 from outrigger_data.cache import key_of
 from outrigger_data.errors import UserError
 from outrigger_data.index import INDEX, OFFSETS_VERSION
-from outrigger_data.patterns import describe, in_order, tars_in
+from outrigger_data.patterns import TABLES, describe, in_order, tars_in
 from outrigger_data.shard_sets import Adopted, ShardSet, Tar
 from outrigger_data.staging import STAGING
 from outrigger_data.stores import URL, File, Http, Local, Missing, Pipe, file_at
@@ -20,7 +20,6 @@ from outrigger_data.transfer import read_all, retried
 
 FORMAT = "outrigger-adopted-shards"
 VERSION = 1
-TABLES = "outrigger-offsets"
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,18 @@ from urllib.parse import unquote
 from braceexpand import UnbalancedBracesError, braceexpand
 
 from outrigger_data.errors import UserError
-from outrigger_data.redaction import PIPE, WITHHELD, without_secrets
+from outrigger_data.redaction import PIPE, without_secrets
 from outrigger_data.stores import URL, Bucket, File, Http, Local, Pipe, file_at
 from outrigger_data.transfer import retried
+from outrigger_data.workers import Item
 
 MOST_SHARDS = 1_000_000
 TARS = (".tar", ".tar.gz", ".tgz")
 _OTHER_TARS = re.compile(r"\.(tar\.(xz|bz2|zst|lz4)|txz|tbz2?)$", re.IGNORECASE)
+TABLES = "outrigger-offsets"
+"""The folder that `outrigger index` puts beside the tars."""
+
+_MISTYPED_URL = re.compile(r"https?(:|//)|[^/:]+:[^/]*@", re.IGNORECASE)
 _GLOB = re.compile(r"[*?[]")
 
 
@@ -28,8 +33,11 @@ def absolute(source: str | os.PathLike[str]) -> str:
         raise UserError("DATA is empty; is a shell variable unset?")
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
-    if text.startswith(PIPE) or URL.match(text):
-        return text
+    # A file may have a command for a name, and reach us through the shell's `*`.
+    if (text.startswith(PIPE) or URL.match(text.strip())) and not os.path.lexists(text):
+        return text.strip()
+    if _MISTYPED_URL.match(text.strip()) and not os.path.lexists(text):
+        raise UserError("DATA looks like a URL, but does not begin as https://HOST does")
     return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  (no error for ~nobody)
 
 
@@ -48,6 +56,8 @@ def expand(sources: Sequence[str], patience: float) -> list[File | list[File]]:
     tars: list[File] = []
     for source in sources:
         for file in _files(absolute(source), patience):
+            if file.name == TABLES:
+                continue
             if _is_folder(file):
                 sets.append(file)
             elif is_tar(file):
@@ -103,11 +113,6 @@ def _is_folder(file: File) -> bool:
 
 
 def _files(source: str, patience: float) -> list[File]:
-    if source.startswith(WITHHELD):
-        raise UserError(
-            f"{source} stands for a command that was not saved, as it may hold credentials; "
-            "give it again on the command line"
-        )
     if source.startswith(PIPE):
         # ${NAME} is the shell's, and has no comma or range to expand.
         return [Pipe(command, patience) for command in _unbraced(source)]
@@ -116,18 +121,26 @@ def _files(source: str, patience: float) -> list[File]:
     # As much as exists is taken as it is spelt, since a folder's name may hold [ or {.
     path = Path(source)
     root = next(place for place in (path, *path.parents) if os.path.lexists(place))
-    names = []
+    files: list[File] = []
     for name in _unbraced(str(path.relative_to(root))):
         if _GLOB.search(name) and not (root / name).exists():
-            names += _or_refuse(glob.glob(name, root_dir=root, recursive=True), root / name)  # noqa: PTH207
+            matches = _or_refuse(glob.glob(name, root_dir=root, recursive=True), root / name)  # noqa: PTH207
+            files += _without_strays([Local(str(root / match), patience) for match in matches])
         else:
-            names.append(name)
-    return _without_strays([Local(str(root / name), patience) for name in names])
+            files.append(Local(str(root / name), patience))
+    return files
 
 
 def _without_strays(files: list[File]) -> list[File]:
-    """`shards/**` and `shards/*` also match the folders that hold the tars, or their tables."""
-    return [file for file in files if is_tar(file)] or files
+    """A glob also matches folders that hold no tars, and `**` those of the tars that it matched."""
+    if not (tars := set(filter(is_tar, files))):
+        return files
+
+    def holds_others(file: File) -> bool:
+        inside = tars_in(file) if isinstance(file, Local) and Path(file.address).is_dir() else []
+        return bool(inside) and tars.isdisjoint(inside)
+
+    return [file for file in files if file in tars or holds_others(file)]
 
 
 def _remote(file: File) -> list[File]:
@@ -138,10 +151,10 @@ def _remote(file: File) -> list[File]:
     return [file]
 
 
-def _or_refuse(matches: list, pattern: object) -> list:
+def _or_refuse(matches: list[Item], pattern: object) -> list[Item]:
     if not matches:
         raise UserError(f"{pattern} matches nothing")
-    return matches
+    return sorted(matches, key=str)  # the order of folders decides the order of the samples
 
 
 def _unbraced(pattern: str) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from outrigger_data.access import Access
 from outrigger_data.cache import key_of
+from outrigger_data.conversion import some
 from outrigger_data.errors import UserError
 from outrigger_data.index import Shard
 from outrigger_data.patterns import describe
@@ -122,6 +123,28 @@ def union(sets: Sequence[ShardSet]) -> ShardSet:
     classes = list(dict.fromkeys(name for one in sets for name in one.classes))
     tars = [tar for one in sets for tar in one.tars]
     return ShardSet(describe([one.name for one in sets]), sets[0].kind, classes, tars)
+
+
+Entry = tuple[str, int, int]
+"""A shard's name, samples and checksum."""
+
+
+def difference(before: Sequence[Entry], now: Sequence[Entry]) -> str:
+    """Say how two lists of shards differ. A shard that only has another name does not."""
+
+    def lacking(these: Sequence[Entry], those: Sequence[Entry]) -> dict[str, None]:
+        known = {(samples, checksum) for _, samples, checksum in those}
+        return {name: None for name, samples, checksum in these if (samples, checksum) not in known}
+
+    old, new = lacking(before, now), lacking(now, before)
+    groups = {
+        "changed": [name for name in old if name in new],
+        "gone": [name for name in old if name not in new],
+        "new": [name for name in new if name not in old],
+    }
+    named = "; ".join(f"{what}: {some(names)}" for what, names in groups.items() if names)
+    had, has = (f"{sum(e[1] for e in s):,} samples in {len(s):,} shards" for s in (before, now))
+    return f"the data had {had} and now has {has} ({named or 'the shards are in another order'})"
 
 
 def renumbering(one: ShardSet, classes: list[str]) -> list[int]:

@@ -18,7 +18,7 @@ Sources = Sequence[str | os.PathLike[str]]
 
 def open_sets(sources: Sources, access: Access, team: Team, reread: bool = False) -> list[ShardSet]:
     """Return the data sets, indexed if they were not. A collective."""
-    found = team.each(lambda: list_sets(sources, access))
+    found = team.each(lambda: list_sets(sources, access), "ranks that have listed the data")
     names = [[file.name for file in s.files] if isinstance(s, Listing) else [] for s in found]
     seen = team.gather((key_of(names), sum(map(len, names))))
     if other := next((rank for rank, theirs in enumerate(seen) if theirs != seen[0]), None):

@@ -3,6 +3,7 @@
 No message here quotes a library or a command, since their words may hold credentials.
 """
 
+import logging
 import os
 import re
 import select
@@ -12,14 +13,16 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote, urlsplit
 
 from outrigger_data.errors import UserError
 from outrigger_data.redaction import PIPE, without_secrets
 from outrigger_data.threads import Threads
+from outrigger_data.workers import Result
 
 URL = re.compile(r"([A-Za-z][A-Za-z0-9+]*)://")
 CHUNK = 1 << 20
@@ -78,6 +81,14 @@ class Unseekable(Exception):
     """The file can be read only from its start."""
 
 
+def _within(seconds: float, action: Callable[..., Result], *arguments: Any) -> Result:
+    """A library's time-out, where it has one, starts again with each byte."""
+    try:
+        return Threads(1).submit(action, *arguments).result(seconds)
+    except TimeoutError:
+        raise Setback(f"no answer came in {seconds:g} s") from None
+
+
 class Local(File):
     __slots__ = ()
 
@@ -122,6 +133,9 @@ class Http(File):
         return replace(self, address=f"{path.rstrip('/')}/{quote(name)}{mark}{query}")
 
     def look(self) -> Facts:
+        return _within(2 * self.stall_seconds, self._probe)
+
+    def _probe(self) -> Facts:
         with self._get(0, self.PROBE) as reply:  # a signed URL is not good for HEAD
             headers, seekable = reply.headers, reply.status_code != 200
             head = zlib.crc32(reply.raw.read(self.PROBE))
@@ -193,6 +207,7 @@ def _session(process: int) -> Any:
     """A forked worker must not speak on its parent's connections."""
     import requests
 
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # its warnings quote whole URLs
     session = requests.Session()
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
@@ -244,13 +259,11 @@ class Bucket(File):
             how = "pip install s3fs" if scheme == "s3" else self._quote(error)
             raise UserError(f"{self} cannot be opened: {how}") from None
         try:
-            # Not every one of fsspec's systems has a time-out.
-            answer = Threads(1).submit(action, system, system._strip_protocol(self.address))
-            return answer.result(seconds)
+            return _within(seconds, action, system, system._strip_protocol(self.address))
         except FileNotFoundError:
             raise Missing(f"{self} is missing") from None
-        except TimeoutError:
-            raise Setback("the request timed out") from None
+        except Setback:
+            raise
         except Exception as error:  # each system has its own dozen types
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                 raise UserError(
@@ -302,14 +315,13 @@ class Pipe(File):
     def pieces(self, start: int, end: int | None) -> Chunks:
         if start:
             raise Unseekable
-        with subprocess.Popen(
-            self.address.removeprefix(PIPE),
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            process_group=0,  # so that it can be ended whole, and outlasts a request to stop
-        ) as process:
+        run = partial(subprocess.Popen, shell=True, stdout=subprocess.PIPE, stderr=DEVNULL)
+        with (
+            # The command has a group of its own, so that it outlasts a request to stop. The
+            # group's leader ends it when this process goes, even by SIGKILL.
+            run("read _; kill -9 0", stdin=subprocess.PIPE, process_group=0) as leader,
+            run(self.address[len(PIPE) :], stdin=DEVNULL, process_group=leader.pid) as process,
+        ):
             assert process.stdout
             output = select.poll()
             output.register(process.stdout, select.POLLIN)
@@ -321,8 +333,8 @@ class Pipe(File):
                         break
                     yield piece
             finally:
-                if (status := process.poll()) is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+                status = process.poll()
+                os.killpg(leader.pid, signal.SIGKILL)
         if status is None:
             raise Setback(f"nothing came for {self.stall_seconds:g} s")
         if status in (126, 127):

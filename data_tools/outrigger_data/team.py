@@ -39,10 +39,10 @@ class Team:
     neighbours: int = 1
     """The ranks on this machine, this one included."""
 
-    def each(self, work: Callable[[], Result]) -> Result:
+    def each(self, work: Callable[[], Result], stage: str) -> Result:
         """Return this rank's own result, once every rank has one. A collective."""
         results: list[Result] = []
-        self.map(lambda _: results.append(work()), range(self.size), "ranks that are ready")
+        self.map(lambda _: results.append(work()), range(self.size), stage)
         return results[0]
 
     def map(

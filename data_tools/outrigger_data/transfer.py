@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import mmap
 import random
 import time
 import zlib
@@ -19,6 +20,12 @@ LEAST_PROGRESS = 16 << 10
 """A source that gives less than this in its `stall_seconds` has stalled."""
 
 _setbacks: deque[str] = deque(maxlen=20)
+_arrivals = memoryview(mmap.mmap(-1, 8)).cast("Q")  # forked workers share it with their rank
+
+
+def arrivals() -> int:
+    """Return a number that changes when a transfer advances, here or in a worker."""
+    return _arrivals[0]
 
 
 def recent_setbacks() -> list[str]:
@@ -88,6 +95,7 @@ def _attempt(file: File, at: int, start: int, end: int | None) -> Chunks:
                 held += piece[max(0, start - at) : None if end is None else end - at]
                 at += len(piece)
                 received += len(piece)
+                _arrivals[0] += len(piece)
                 if end is not None and at >= end:
                     break
                 if received < LEAST_PROGRESS and time.monotonic() > since + file.stall_seconds:

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML, YAMLError
 from outrigger.methods.registry import DEFAULT_METHOD, METHODS
 from outrigger.settings import Settings, declared, overridden
 from outrigger_data.errors import UserError
-from outrigger_data.redaction import without_secrets
+from outrigger_data.redaction import PIPE, without_secrets
 
 VERSION = 1
 
@@ -41,7 +41,7 @@ def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
         return f"{name} in {recipe}" if name in from_recipe and name not in flags else flag(name)
 
     try:
-        return METHODS[method].Settings(**values)
+        settings = METHODS[method].Settings(**values)
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -59,6 +59,14 @@ def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
                 reason = reason.replace("Input should", "it should")
                 problems.append(f"{origin(name)} is {_shown(problem['input'])}, but {reason}")
         raise UserError("; ".join(problems)) from None
+    # Recipes are passed around, and reading one must not run its author's commands.
+    for name in {"data", "val_data"} & from_recipe.keys() - flags.keys():
+        if any(source.startswith(PIPE) for source in getattr(settings, name) or ()):
+            raise UserError(
+                f"{origin(name)} is a {PIPE} command, which is run only from the command line; "
+                f"give it to {flag(name)}"
+            )
+    return settings
 
 
 def _shown(value: Any) -> str:

@@ -6,10 +6,11 @@ from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from outrigger.cli.export import add_model_arguments
+from outrigger.cli.export import add_model_arguments, model_from
 from outrigger.cli.parser import Parser
 from outrigger_data.arguments import add_access, integer
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import without_secrets
 
 if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
     from outrigger.evaluation.frozen import FrozenEncoder
@@ -86,17 +87,9 @@ def load_encoder(args: Namespace, batch_size: int) -> tuple["FrozenEncoder", dic
     """Return MODEL on this rank's device, and the facts that decide its features."""
     from outrigger.evaluation.frozen import FrozenEncoder
     from outrigger.models.network import Network
-    from outrigger.models.sources import load_model
-    from outrigger.models.weight_files import without_secrets
     from outrigger.runtime import collectives, job
 
-    encoder = load_model(
-        args.model,
-        arch=args.arch,
-        output_stride=args.output_stride,
-        cropsize=args.cropsize,
-        teacher=args.teacher,
-    )
+    encoder = model_from(args)
     network = Network(encoder).to(collectives.device()).eval().requires_grad_(False)
     # A run that is still training may have saved between one rank's reading and another's.
     collectives.copy_from_first_rank(network.state_dict().values())

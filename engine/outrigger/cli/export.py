@@ -1,9 +1,13 @@
 """`outrigger export`: write an encoder for timm or torchvision."""
 
-from argparse import BooleanOptionalAction
+from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from outrigger.cli.parser import Parser
+
+if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
+    from outrigger.models.encoders import Encoder
 
 
 def add_model_arguments(parser: Parser) -> None:
@@ -27,6 +31,18 @@ def add_model_arguments(parser: Parser) -> None:
         "else 32)",
     )
     parser.add_argument("--cropsize", type=int, metavar="PX", help="default: the model's own")
+
+
+def model_from(args: Namespace) -> "Encoder":
+    from outrigger.models.sources import load_model
+
+    return load_model(
+        args.model,
+        arch=args.arch,
+        output_stride=args.output_stride,
+        cropsize=args.cropsize,
+        teacher=args.teacher,
+    )
 
 
 def main(argv: list[str]) -> None:

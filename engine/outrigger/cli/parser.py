@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from outrigger import plugin_files
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import PIPE, without_secrets
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,6 +23,10 @@ class Parser(argparse.ArgumentParser):
             )
 
     def error(self, message: str) -> NoReturn:
+        # It quotes the words that it could not place. A command among them has no known end.
+        words, pipe, command = message.partition(PIPE)
+        message = " ".join(map(without_secrets, (words.split(" "))))
+        message += without_secrets(pipe + command)
         raise UserError(f"{message}; see `{self.prog} --help`")
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from outrigger.cli.export import add_model_arguments
+from outrigger.cli.export import add_model_arguments, model_from
 from outrigger.cli.parser import Parser
 
 
@@ -28,18 +28,11 @@ def main(argv: list[str]) -> None:
     from PIL import Image
 
     from outrigger.evaluation import activation_maps as maps
-    from outrigger.models.sources import load_model
 
     maps.require_grad_cam()
     for path in args.images:  # a bad image is named before anything is loaded or written
         maps.read_image(path)
-    encoder = load_model(
-        args.model,
-        arch=args.arch,
-        output_stride=args.output_stride,
-        cropsize=args.cropsize,
-        teacher=args.teacher,
-    )
+    encoder = model_from(args)
     drawer = maps.ActivationMaps(encoder)
     args.output_dir.mkdir(parents=True, exist_ok=True)
     for path, out in zip(args.images, maps.output_paths(args.images, args.output_dir), strict=True):

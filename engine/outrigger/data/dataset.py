@@ -17,7 +17,7 @@ from outrigger_data.errors import UserError
 from outrigger_data.index import IMAGES_PER_SAMPLE
 from outrigger_data.patterns import describe
 from outrigger_data.reading import THREADS, Place, Reader
-from outrigger_data.shard_sets import Adopted, Tar
+from outrigger_data.shard_sets import Adopted, Entry, Tar
 from outrigger_data.sources import Sources, open_sets
 from outrigger_data.stores import Local
 from outrigger_data.team import Team
@@ -91,6 +91,9 @@ class Dataset:
         facts = np.array([(tar.shard.samples, tar.shard.offsets_crc32) for tar in self.tars], "<u8")
         return hashlib.sha256(facts.tobytes()).hexdigest()[:16]
 
+    def contents(self) -> list[Entry]:
+        return [(tar.file.name, tar.shard.samples, tar.shard.offsets_crc32) for tar in self.tars]
+
     def check_files(self) -> None:
         """Raise unless the shards are present at their recorded sizes. A collective."""
 
@@ -153,6 +156,11 @@ class Dataset:
         """Bring the remote ones among these samples to this machine, several at a time."""
         if self._cached:
             self._reader.fetch(self._remote_places(positions))
+
+    def fetch_together(self, positions: Iterable[int]) -> None:
+        """Fetch, and wait for the other ranks to, however long it takes. A collective."""
+        if self._cached:
+            self._team.each(lambda: self.fetch(positions), "ranks that have their first shards")
 
     def fetch_ahead(self, positions: Iterable[int]) -> None:
         self._reader.fetch_ahead(self._remote_places(positions))

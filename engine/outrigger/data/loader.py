@@ -67,10 +67,8 @@ class Loader:
         """Start the workers, and give the batch of each step. They run on across epochs."""
         per_step = len(self.pieces)
         tasks = range(steps.start * per_step, steps.stop * per_step)
-        # Whole shards can take longer to arrive than a step is allowed.
-        for rows in self.pieces if steps else ():
-            self.data.fetch(self.order.positions(steps.start, rows).tolist())
-        _warn_of(recent_setbacks())
+        rows = [row for piece in self.pieces for row in piece]
+        self.data.fetch_together(self.order.positions(steps.start, rows).tolist())
         work = partial(self._piece, steps.stop)
         with in_workers(work, tasks, workers, device, ahead=2 * per_step) as pieces:
             yield (self._join(islice(pieces, per_step), device) for _ in steps)
@@ -123,10 +121,6 @@ class Loader:
             substituted += len(piece.corrupt)
             for problem in piece.corrupt:
                 log.warning("%s; another sample stands in for it", problem)
-            _warn_of(piece.setbacks)
+            for setback in piece.setbacks:
+                log.warning("%s", setback)
         return Batch([torch.cat(view) for view in zip(*parts, strict=True)], keys, substituted)
-
-
-def _warn_of(setbacks: list[str]) -> None:
-    for setback in setbacks:
-        log.warning("%s", setback)

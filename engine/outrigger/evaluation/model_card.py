@@ -7,9 +7,9 @@ from typing import Any
 from outrigger.models import dinov2
 from outrigger.models.architectures import Call
 from outrigger.models.encoders import Encoder
-from outrigger.models.weight_files import without_secrets
 from outrigger.recipes import as_yaml
 from outrigger.settings import Settings, declared
+from outrigger_data.redaction import without_secrets
 
 # What a resume may change says where and how a job ran, and is no part of the recipe, bar these.
 RECIPE_TOO = {"pretrained", "batch_size", "grad_accum", "precision"}

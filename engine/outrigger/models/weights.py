@@ -14,8 +14,9 @@ from outrigger.checkpoint import find_checkpoint
 from outrigger.models import dinov2, layouts
 from outrigger.models.architectures import SWAV_WIDTHS, resolve, shapes_only
 from outrigger.models.spec import EncoderSpec
-from outrigger.models.weight_files import Tensors, download, read_file, without_secrets
+from outrigger.models.weight_files import Tensors, download, read_file
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import without_secrets
 
 EXPORT_VERSION = 1
 EXPORT_CONFIG = "config.json"

@@ -11,6 +11,7 @@ from outrigger.recipes import flag
 from outrigger.runtime.engine import Engine
 from outrigger_data.errors import UserError
 from outrigger_data.index import OFFSETS_VERSION
+from outrigger_data.shard_sets import difference
 
 
 def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
@@ -30,8 +31,10 @@ def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], settings: s
         f"{flag(name) if name in settings else 'the ' + name.replace('_', ' ')} "
         f"was {before[name]} and is now {value}"
         for name, value in identity.items()
-        if before.get(name, value) != value
+        if name != "shards" and before.get(name, value) != value
     ]
+    if "shards" in before and before["data_fingerprint"] != identity["data_fingerprint"]:
+        differences.append(difference(before["shards"], identity["shards"]))
     if differences:
         raise UserError(
             f"{checkpoint.path} is from a different run: {'; '.join(differences)}. To continue it, "

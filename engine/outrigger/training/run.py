@@ -10,6 +10,7 @@ from torch import nn
 from outrigger.checkpoint import Checkpoint
 from outrigger.data.layout import BatchLayout
 from outrigger.data.loader import Loader
+from outrigger.data.opening import downloads_as_progress
 from outrigger.data.order import Order
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
@@ -53,6 +54,7 @@ def train(settings: Settings) -> None:
         _check_norm_batch(method, placement.layout)
         identity = resuming.identify(method, data)
         agreement.check_same("data and teacher", identity)
+        identity["shards"] = data.contents()  # so that a refused resume can name them
         if checkpoint:
             resuming.check_same_run(checkpoint, identity, set(type(settings).model_fields))
         steps = range(
@@ -62,6 +64,7 @@ def train(settings: Settings) -> None:
             log.info("nothing to do: the run is at step %d of %d", steps.start, total)
             return
 
+        stack.enter_context(downloads_as_progress(settings.timeout))
         # The workers start here, so that they fill their queues while the engine is built.
         loader = Loader(data, order, method.views(settings), placement.layout, rank)
         batches = stack.enter_context(loader.batches(steps, settings.workers or 0, device))
