@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import cycle, islice, repeat
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from outrigger_data.errors import UserError
 from outrigger_data.redaction import PIPE, without_secrets
@@ -147,7 +147,7 @@ def _remote(file: File) -> list[File]:
     if isinstance(file, Http) and "*" in str(file):
         raise UserError(f"{file}: HTTP cannot list files; give a range, as in {{0000..0099}}.tar")
     if isinstance(file, Bucket) and _GLOB.search(file.address):
-        return _without_strays(_or_refuse(retried(file, file.matches), file))
+        return _without_strays([*_or_refuse(retried(file, file.matches), file)])
     return [file]
 
 
@@ -165,6 +165,6 @@ def _unbraced(pattern: str) -> list[str]:
             names = list(islice(braceexpand(pattern, escape=False), MOST_SHARDS + 1))
             if len(names) <= MOST_SHARDS:
                 return names
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"{shown} has a brace without its partner") from None
     raise UserError(f"{shown} names more than the limit of {MOST_SHARDS:,} shards")

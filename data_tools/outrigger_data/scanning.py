@@ -112,7 +112,8 @@ def scan(stream: TarStream, image_key: str | None) -> Scan:
         for (sample, images), label in zip(usable, labels, strict=True)
     ]
     table = io.BytesIO()
-    np.save(table, np.array(rows, offsets_dtype(kind, max((len(r[0]) for r in rows), default=1))))
+    longest = max((len(sample.key.encode()) for sample, _ in usable), default=1)
+    np.save(table, np.array(rows, offsets_dtype(kind, longest)))
     bad_labels = sum(sample.label is None for sample, _ in usable)
     classes = max(labels, default=NO_LABEL) + 1
     return Scan(table.getvalue(), kind, len(rows), classes, len(samples) - len(rows), bad_labels)

@@ -35,7 +35,7 @@ def open_sets(sources: Sources, access: Access, team: Team, reread: bool = False
 def list_sets(sources: Sources, access: Access, anew: bool = False) -> list[ShardSet | Listing]:
     found = [
         list_folder(one, access, anew) if isinstance(one, File) else list_tars(one, access)
-        for one in expand(list(map(os.fspath, sources)), access.patience)
+        for one in expand([os.fspath(source) for source in sources], access.patience)
     ]
     seen: set[str] = set()
     for one in found:

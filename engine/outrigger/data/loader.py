@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import torch
@@ -99,7 +99,8 @@ class Loader:
         return record.key
 
     def _substitute(self, step: int, row: int, out: list, problem: str) -> str:
-        for position in self.order.substitutes(step, row, SUBSTITUTES_TRIED):
+        place = step, row, SUBSTITUTES_TRIED
+        for position in chain(self.order.substitutes(*place), self.order.last_resorts(*place)):
             try:
                 return self._render(step, position, out)
             except UnreadableImage:

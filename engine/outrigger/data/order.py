@@ -8,7 +8,7 @@ Checkpoints record `VERSION`: any change to the order needs a new one, with this
 also why the randomness is a hash of our own, since a library's generator may change its stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +91,13 @@ class Order:
         if (spare := self.batch * self.steps_per_epoch + row) < self.samples:
             found.append(int(self._stored(self._epoch(number), np.array([spare]))[0]))
         return found[:limit]
+
+    def last_resorts(self, step: int, row: int, limit: int) -> Iterator[int]:
+        """Give stand-ins from the next rows' lanes, since damage often covers a stretch of one."""
+        if self.steps_per_epoch > 1:
+            turn = step % self.steps_per_epoch
+            before = step - turn + (turn - 1) % self.steps_per_epoch
+            yield from self.positions(before, (row + 1 + np.arange(limit)) % self.batch).tolist()
 
     def view_seed(self, step: int, position: int) -> int:
         return int(mix(self.seed, _VIEWS, step // self.steps_per_epoch, position)[0])
