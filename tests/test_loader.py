@@ -1,6 +1,8 @@
 """The cluster does not change what a step sees."""
 
+import multiprocessing
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.layout import BatchLayout
 from outrigger.data.loader import Loader
 from outrigger.data.order import Order
+from outrigger.data.workers import in_workers, pixel_buffer
 from outrigger.methods.registry import default_views
 from outrigger_data.errors import UserError
 from sample_data import write_images
@@ -145,3 +148,23 @@ def test_full_shared_memory_is_an_error_and_not_a_hang(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "share_memory_", refuse)  # forked workers inherit it
     with pytest.raises(UserError, match="enlarge /dev/shm"):
         load([write_images(tmp_path / "data", [8])], BatchLayout(8, 1, 1), range(1), workers=1)
+
+
+@pytest.mark.parametrize(("workers", "held"), [(1, 1), (2, 3)])
+def test_workers_use_their_memory_again_but_never_while_it_is_held(workers, held):
+    started = multiprocessing.Array("b", 40)
+
+    def fill(task):
+        pixels = pixel_buffer(1 + (task % 3 > 0)).fill_(task)  # a step's last piece is shorter
+        started[task] = 1
+        return pixels
+
+    results = []
+    with in_workers(fill, range(40), workers, CPU, held=held) as answers:
+        for task in range(30):
+            results.append(next(answers))
+            while not all(started[: task + 1 + 2 * workers]):  # as far ahead as they can get
+                time.sleep(0.001)
+            latest = range(max(0, task + 1 - held), task + 1)
+            assert all((results[number] == number).all() for number in latest)
+    assert (results[10] > 10).all()

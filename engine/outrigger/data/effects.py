@@ -44,7 +44,7 @@ def resized_crop(image: np.ndarray, box: Box, size: int) -> np.ndarray:
     # Cut first, so that the filter sees nothing from outside the box.
     region = image[top : math.ceil(box.top + box.height), left : math.ceil(box.left + box.width)]
     height, width, _ = region.shape
-    source = ImageData(width, height, PixelType.U8x3, np.ascontiguousarray(region).tobytes())
+    source = ImageData(width, height, PixelType.U8x3, region.tobytes())
     target = ImageData(size, size, PixelType.U8x3)
     options = _WHOLE_REGION
     if (height, width) != (box.height, box.width):

@@ -70,7 +70,7 @@ class Loader:
         rows = [row for piece in self.pieces for row in piece]
         self.data.fetch_together(self.order.positions(steps.start, rows).tolist())
         work = partial(self._piece, steps.stop)
-        with in_workers(work, tasks, workers, device, ahead=2 * per_step) as pieces:
+        with in_workers(work, tasks, workers, device, ahead=2 * per_step, held=per_step) as pieces:
             yield (self._join(islice(pieces, per_step), device) for _ in steps)
 
     def _piece(self, end: int, task: int) -> _Piece:

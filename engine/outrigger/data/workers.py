@@ -5,10 +5,11 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -29,16 +30,24 @@ def in_workers(
     workers: int,
     device: torch.device,
     ahead: int = 0,
+    held: int | None = None,
 ) -> Iterator[Iterator[Result]]:
-    """Start at once, and give the results in order, with at least `ahead` tasks under way."""
+    """Start at once, and give the results in order, with at least `ahead` tasks under way.
+
+    A caller that only ever uses its latest `held` results lets the workers write over the
+    `pixel_buffer` of older ones: new shared memory costs as much as a seventh of the rendering.
+    """
     prepare_worker()  # with no workers, this process does the work
+    queued = max(2, math.ceil(ahead / max(workers, 1)))
+    # The workers take turns, and each is at most `queued` tasks past its latest result.
+    buffers = queued + math.ceil(held / workers) if held and workers else 0
     answers = iter(
         DataLoader(
-            _Work(work),
+            _Work(work, deque(maxlen=buffers)),
             batch_size=None,
             sampler=tasks,
             num_workers=workers,
-            prefetch_factor=max(2, math.ceil(ahead / workers)) if workers else None,
+            prefetch_factor=queued if workers else None,
             pin_memory=device.type == "cuda",
             worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or it would take a seed from the global one
@@ -52,13 +61,22 @@ def in_workers(
 
 
 def pixel_buffer(*shape: int) -> Tensor:
-    """Return uint8 memory for a result.
+    """Return uint8 memory for a result. A task asks for it once.
 
     A worker shares it here. Left to its queue, a failure would drop the result and hang the run.
     """
-    pixels = torch.empty(shape, dtype=torch.uint8)
+    worker, size = get_worker_info(), math.prod(shape)
+    if worker is None:
+        return torch.empty(shape, dtype=torch.uint8)
+    used = cast(_Work, worker.dataset).buffers
+    is_free = used and len(used) == used.maxlen and len(used[0]) >= size
+    used.append(pixels := used[0] if is_free else _shared_bytes(size))
+    return pixels[:size].view(shape)
+
+
+def _shared_bytes(size: int) -> Tensor:
     try:
-        return pixels.share_memory_() if get_worker_info() else pixels
+        return torch.empty(size, dtype=torch.uint8).share_memory_()
     except RuntimeError as error:
         raise UserError(
             f"a loader's worker cannot get shared memory ({error}); enlarge /dev/shm (Docker's "
@@ -69,6 +87,8 @@ def pixel_buffer(*shape: int) -> Tensor:
 @dataclass
 class _Work(Dataset[Any]):
     work: Callable[[Any], Any]
+    buffers: deque[Tensor]
+    """Those of this worker's latest tasks, the oldest first."""
 
     def __getitem__(self, task: Any) -> Any:
         try:
