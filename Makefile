@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-gpu test-cluster lint install
+.PHONY: demo test test-gpu test-cluster bench lint install
 
 demo: $(INSTALLED)
 	$(BIN)/outrigger demo
@@ -17,6 +17,10 @@ test-gpu: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest -m cluster
 
+# For example: make bench ARGS="loader --photos DIR"
+bench: $(VENV)/.bench-installed
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,4 +31,8 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/.bench-installed: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	touch $@

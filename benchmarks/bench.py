@@ -17,10 +17,11 @@ import torch
 from photos import choose_photos, write_photos
 from timing import say
 
+from outrigger.data.views import prepare_worker
 from outrigger.runtime import collectives, job, launcher, logs
 
 PARTS = {
-    "loader": "the views on one core, beside PIL, lightly and DALI",
+    "loader": "the loader's CPU time, beside PIL, lightly and DALI",
     "training": "each method beside plain PyTorch, and its FLOP/s",
     "zero": "time and model state for each stage, on two ranks",
     "update": "LARS, the teacher's update and a save, for ResNet-50",
@@ -58,6 +59,7 @@ def as_rank(arguments: argparse.Namespace) -> None:
     from training import measure_training
 
     logs.console.quiet = True
+    prepare_worker()  # a run's loader does this, and the rank's own allocations gain from it
     folder, parts = Path(arguments.as_rank[0]), arguments.as_rank[1].split(",")
     photos = choose_photos(arguments.photos or folder / "photos")
     settings = {name: getattr(arguments, name) for name in ("cropsize", "precision", "compile")}
@@ -90,9 +92,8 @@ def main() -> int:
         if "loader" in parts:
             from loader import measure_loader
 
-            measure_loader(
-                choose_photos(arguments.photos or Path(name, "photos")), arguments.rounds
-            )
+            photos = choose_photos(arguments.photos or Path(name, "photos"))
+            measure_loader(photos, arguments.rounds, Path(name))
         if gpus == 1 and "zero" in parts:
             say("The ZeRO stages are not compared: that takes two GPUs.")
         # The baseline's SyncBatchNorm refuses CPU tensors, so on CPUs it trains on one rank.

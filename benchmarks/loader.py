@@ -1,12 +1,13 @@
-"""The loader's work on one core: our views beside other libraries', and where our time goes.
+"""The loader's work on one core: beside other libraries', and where our time goes.
 
-Only this process's CPU time counts, so the ratios hold on a busy machine. Files are read
-beforehand. Ours hands over uint8, and normalises on the device.
+Only CPU time counts, so the ratios hold on a busy machine. Ours hands over uint8, and normalises
+on the device.
 """
 
 import random
 import statistics
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -17,17 +18,32 @@ import numpy as np
 import rival_loaders
 import simplejpeg
 import torch
+from baseline import Photos
+from photos import loader_of, write_shards
 from rival_loaders import Rival
-from timing import adding_time, each_call, ratio, say, table, take_turns, timed
+from timing import (
+    ENDLESS,
+    adding_time,
+    each_call,
+    ratio,
+    say,
+    table,
+    take_turns,
+    timed,
+    wait_for_idle_workers,
+)
 
 from outrigger.data import effects
 from outrigger.data.decoding import Source
+from outrigger.data.layout import BatchLayout
 from outrigger.data.views import View, prepare_worker, render
 from outrigger.methods.registry import default_views
 from outrigger.methods.seed import Seed
 
-TURN = 5  # samples that a contender handles in a row
-TURNS_A_ROUND = 8
+TURN = 32  # samples that a contender handles in a row, as a worker does
+TURNS_A_ROUND = 4
+BATCHES_A_ROUND = 8  # of TURN samples, for whole loaders: a worker's clock ticks only every 10 ms
+CPU = torch.device("cpu")
 RIVALS = {"lightly": rival_loaders.lightly, "DALI on CPU": rival_loaders.dali}
 STAGES = {
     "Decoding": (Source, "decode"),
@@ -95,15 +111,39 @@ def shares(rival: Rival, turns: Sequence[Sequence[bytes]]) -> list[float]:
     return [*parts, 1 - sum(parts)]
 
 
-def measure_loader(paths: Sequence[Path], rounds: int) -> None:
+def whole_loaders(
+    paths: Sequence[Path], shards: Path, sides: int, views: Sequence[View], rounds: int
+) -> dict[str, list[float]]:
+    """Return each round's seconds a sample, from files to a batch, in a worker and its rank."""
+
+    def clock() -> float:
+        return wait_for_idle_workers() + time.process_time()
+
+    def turn(batches: Iterator[object]) -> float:
+        seconds = timed(clock, deque, islice(batches, BATCHES_A_ROUND), 0)
+        return seconds / (BATCHES_A_ROUND * TURN)
+
+    write_shards(paths, shards, sides, TURN)
+    with loader_of(shards, views, BatchLayout(TURN, 1, 1), 0).batches(ENDLESS, 1, CPU) as batches:
+        loaders = {"PIL": Photos(paths, sides, views).batches(TURN, 1, CPU), "Outrigger": batches}
+        for loader in loaders.values():
+            deque(islice(loader, 3), 0)  # warm up
+        return take_turns({name: partial(turn, each) for name, each in loaders.items()}, rounds)
+
+
+def measure_loader(paths: Sequence[Path], rounds: int, folder: Path) -> None:
     random.seed(0)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     prepare_worker()
     photos = [path.read_bytes() for path in islice(cycle(paths), rounds * TURNS_A_ROUND * TURN)]
     columns = ["Outrigger", *RIVALS, "Decoding alone"]
-    speeds, profiles = [], []
+    wholes, speeds, profiles = [], [], []
     for case, (sides, views) in cases().items():
+        theirs, own = whole_loaders(paths, folder / case, sides, views, rounds).values()
+        each_ms = (f"{1000 * statistics.median(seconds):.1f}" for seconds in (theirs, own))
+        wholes.append([case, *each_ms, ratio(theirs, own, ".1f")])
+
         rivals = {"PIL": rival_loaders.pil(views), "Outrigger": ours(sides, views)}
         for name, build in RIVALS.items():
             with suppress(ModuleNotFoundError):
@@ -126,10 +166,12 @@ def measure_loader(paths: Sequence[Path], rounds: int) -> None:
 
     size = statistics.mean(map(len, photos)) / 1000
     method = (
-        f"CPU time on one core, for {len(photos)} samples, from JPEGs of {size:.0f} kB on average. "
-        "Speeds are relative to the PIL and torchvision recipe."
+        f"CPU time of one worker and its rank, from files of {size:.0f} kB on average to batches "
+        f"of {TURN}. Speeds are relative to the PIL and torchvision recipe in a DataLoader."
     )
-    header = ["Views", "PIL, ms a sample", "Outrigger, ms", *columns]
-    say(table("The loader", method, header, speeds))
+    header = ["Views", "PIL, ms a sample", "Outrigger, ms"]
+    say(table("The whole loader", method, [*header, "Speed"], wholes))
+    method = f"CPU time from bytes in memory to views, for {len(photos)} samples."
+    say(table("The views alone", method, [*header, *columns], speeds))
     header = ["Views", "Huffman codes", "Rest of decoding", *list(STAGES)[1:], "Other"]
-    say(table("The loader's profile", "Shares of Outrigger's time.", header, profiles))
+    say(table("The views' profile", "Shares of Outrigger's time.", header, profiles))

@@ -110,7 +110,7 @@ def measure_update_and_save(plan: Plan) -> None:
             updates.append(sum(parts))
             stalls.append(timed(clock, saver.save, run.done))
             steps_after.append(timed(clock, train))
-            waits.append(timed(clock, getattr(saver, "finish", lambda: None)))
+            waits.append(timed(clock, saver.finish))
         files = (saver.folder / f"step-{run.done - plan.steps}").iterdir()
         size = sum(file.stat().st_size for file in files)
     rows = [

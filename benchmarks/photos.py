@@ -1,11 +1,20 @@
 """The JPEGs that the benchmarks read: the user's own, or ones that cost as much to decode."""
 
 import random
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
+
+from outrigger.data.dataset import Dataset
+from outrigger.data.layout import BatchLayout
+from outrigger.data.loader import Loader
+from outrigger.data.order import Order
+from outrigger.data.views import View
+from outrigger_data.writer import Sample, write_dataset
 
 PHOTOS = 1000
 HEIGHT, WIDTH = 375, 500
@@ -33,3 +42,15 @@ def write_photos(folder: Path, count: int = 20) -> None:
             pixels += 6 * cell**0.3 * cv2.resize(noise, (WIDTH, HEIGHT))
         image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
         image.save(folder / f"{number}.jpg", quality=96, subsampling=0)
+
+
+def write_shards(photos: Sequence[Path], folder: Path, sides: int, batch: int) -> None:
+    """Write at least one batch. A photograph stands for both sides of a pair."""
+    paths = islice(cycle(photos), max(len(photos), batch))
+    samples = (Sample((p.read_bytes(),) * sides, ("jpg",) * sides, None, p.name) for p in paths)
+    write_dataset(samples, folder, kind="pairs" if sides == 2 else "images")
+
+
+def loader_of(shards: Path, views: Sequence[View], layout: BatchLayout, rank: int) -> Loader:
+    data = Dataset([shards])
+    return Loader(data, Order(data.shard_sizes, layout.effective, 0), views, layout, rank)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timing import say
+from timing import ENDLESS, say
 from torch import nn
 
 from outrigger.data.loader import Batch
@@ -25,8 +25,6 @@ from outrigger.training.reporting import Reporter
 from outrigger.training.saving import Saver
 from outrigger.training.schedules import Length, Rates
 from outrigger.training.trainer import Trainer
-
-ENDLESS = range(1_000_000)
 
 
 @dataclass(frozen=True)

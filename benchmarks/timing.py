@@ -1,13 +1,20 @@
 """Timing contenders in turns, and printing what came out as Markdown."""
 
+import math
 import statistics
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import psutil
+
 Clock = Callable[[], float]
+
+ENDLESS = range(1_000_000)
+"""More steps than any benchmark takes."""
 
 
 def take_turns(turns: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
@@ -23,6 +30,17 @@ def timed(clock: Clock, work: Callable[..., object], *arguments: object) -> floa
     start = clock()
     work(*arguments)
     return clock() - start
+
+
+def wait_for_idle_workers() -> float:
+    """Return the CPU seconds of this process's children, once none of them has work left."""
+    workers, before = psutil.Process().children(), -math.inf
+    while True:
+        used = sum(sum(worker.cpu_times()[:2]) for worker in workers)
+        if used == before and all(w.status() != psutil.STATUS_RUNNING for w in workers):
+            return used
+        before = used
+        time.sleep(0.1)
 
 
 @contextmanager

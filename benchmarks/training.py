@@ -1,29 +1,24 @@
 """Each method beside the plain PyTorch baseline: on ready batches, and from JPEGs."""
 
-import math
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import cycle, islice, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import torch
 from baseline import Baseline, Photos
-from runs import ENDLESS, Plan, Run, clock, say_once
-from timing import ratio, table, take_turns, timed
+from photos import loader_of, write_shards
+from runs import Plan, Run, clock, say_once
+from timing import ENDLESS, ratio, table, take_turns, timed, wait_for_idle_workers
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from outrigger.data.dataset import Dataset
-from outrigger.data.loader import Batch, Loader
-from outrigger.data.order import Order
+from outrigger.data.loader import Batch
 from outrigger.runtime import collectives, job
-from outrigger_data.writer import Sample, write_dataset
 
 CASES = {  # the method, the encoder, and the batch on CPUs and on each GPU
     "MoCo v3, ResNet-18": ("mocov3", "resnet18", (16, 256)),
@@ -83,40 +78,24 @@ def matrix_product(plan: Plan, dtype: torch.dtype) -> Callable[[], float]:
 
 def our_loader(plan: Plan, run: Run, workers: int) -> Iterator[Batch]:
     settings, rank = run.method.settings, collectives.rank()
+    shards = Path(settings.data[0])
     if rank == 0:
-        paths = islice(cycle(plan.photos), max(len(plan.photos), settings.batch_size))
-        jpegs = ("jpg",) * run.sides
-        samples = (Sample((p.read_bytes(),) * run.sides, jpegs, None, p.name) for p in paths)
-        write_dataset(samples, Path(settings.data[0]), kind=run.method.data_kind)
+        write_shards(plan.photos, shards, run.sides, settings.batch_size)
     collectives.barrier()
-    data = Dataset(settings.data)
-    order = Order(data.shard_sizes, settings.batch_size, settings.seed)
-    loader = Loader(data, order, run.method.views(settings), run.placement.layout, rank)
+    loader = loader_of(shards, run.method.views(settings), run.placement.layout, rank)
     return run.enter_context(loader.batches(ENDLESS, workers, collectives.device()))
 
 
-def wait_for_idle_workers() -> None:
-    """So that no loader fills its queue at the cost of the next turn."""
-    workers, before = psutil.Process().children(), -math.inf
-    while (used := sum(sum(worker.cpu_times()[:2]) for worker in workers)) > before + 0.015:
-        before = used
-        time.sleep(0.1)
-
-
 def turn(train: Train, batches: Iterator[Any], steps: int, untimed: int = 0) -> float:
-    wait_for_idle_workers()
+    wait_for_idle_workers()  # so that no loader fills its queue at the cost of this turn
     if untimed:
         train(batches, untimed)
     return timed(clock, train, batches, steps) / steps
 
 
 def compare(plan: Plan, run: Run) -> list[object]:
-    device, settings, rows = (
-        collectives.device(),
-        run.method.settings,
-        run.placement.layout.per_rank,
-    )
-    workers = job.default_workers()
+    device, settings = collectives.device(), run.method.settings
+    rows, workers = run.placement.layout.per_rank, job.default_workers()
     photos = Photos(plan.photos, run.sides, run.method.views(settings))
     their_jpegs, our_jpegs = photos.batches(rows, workers, device), our_loader(plan, run, workers)
     baseline = Baseline(run.method, run.placement.dtype, device)
