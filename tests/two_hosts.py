@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from jobs import wait_until
+from outrigger.runtime.stopping import is_alive
 
 ADDRESSES = {"node-a": "10.213.0.1", "node-b": "10.213.0.2"}
 PROGRAMS = ("sshd", "ssh", "ssh-keygen", "pdsh", "ip", "unshare", "nsenter")
@@ -59,8 +60,9 @@ class Host:
         return found
 
     def shut_down(self):
-        self.sshd.kill()  # the first process of a namespace takes all the others with it
+        self.keeper.kill()  # it takes sshd with it, and a namespace ends with its first process
         self.keeper.wait()
+        wait_until(lambda: not is_alive(self.sshd), 30)
 
 
 def write_ssh_files(folder):
