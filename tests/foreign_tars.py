@@ -4,8 +4,10 @@ import base64
 import io
 import re
 import socket
+import struct
 import tarfile
 import threading
+import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -17,6 +19,13 @@ from sample_data import png
 
 def picture(seed, side=8):
     return png(np.random.default_rng(seed).integers(0, 256, (side, side, 3), dtype=np.uint8))
+
+
+def huge_png():
+    """A header that promises 400 megapixels."""
+    small = picture(0)
+    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + small[24:29]
+    return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
 
 
 def write_tar(file, members):
@@ -59,7 +68,7 @@ class Server(ThreadingHTTPServer):
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def stop(self):
+    def __exit__(self, *_):
         self.closing.set()
         self.shutdown()
         self.server_close()
@@ -114,6 +123,9 @@ class Handler(BaseHTTPRequestHandler):
         while fault == "trickle" and body and not self.server.closing.wait(0.02):
             self.wfile.write(body[:1])
             body = body[1:]
+        while fault == "slow" and len(body) > 16384 and not self.server.closing.wait(0.05):
+            self.wfile.write(body[:16384])
+            body = body[16384:]
         body = body[: len(body) // 2] if fault in ("cut", "stall") else body
         self.server.sent.append(len(body))
         self.wfile.write(body)

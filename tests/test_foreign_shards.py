@@ -3,15 +3,13 @@
 import json
 import os
 import re
-import struct
 import tarfile
 import time
-import zlib
 
 import numpy as np
 import pytest
 
-from foreign_tars import images_of, picture, write_tar, write_tars
+from foreign_tars import huge_png, images_of, picture, write_tar, write_tars
 from labelled_sets import write_model
 from outrigger.cli import embed
 from outrigger.cli import eval as evaluate
@@ -147,6 +145,16 @@ def test_keys_differ_between_folders_and_sets(tmp_path, open_data):
     own = write_images(tmp_path / "own", [1])
     keys = keys_of(open_data(own, f"{tmp_path}/d/**/*.tar"))
     assert keys == ["0/000000000", "1/a/0.tar/0", "1/b/0.tar/0"]
+
+
+def test_a_glob_leaves_out_no_data_and_takes_no_strays(tmp_path, open_data, command):
+    write_tars(tmp_path / "d", shards=1)
+    assert command("index", tmp_path / "d")[0] == 0
+    assert len(open_data(*(tmp_path / "d").iterdir())) == 4
+    write_tars(tmp_path / "d/more", shards=1, seed=1)
+    (tmp_path / "d/logs").mkdir()
+    for pattern in ("*", "**", "{0.tar,more}"):
+        assert len(open_data(f"{tmp_path}/d/{pattern}")) == 8
 
 
 def keep(count):
@@ -323,12 +331,6 @@ def test_hosts_share_the_indexing_and_never_wait_long_in_a_collective(ranks, tmp
         assert result[:2] == (0, expected)
     with pytest.raises(UserError, match=r"rank 1 finds other shards .*\(2 tars .* against 5\)"):
         ranks(2)(open_as_a_host, [folder, f"{folder}/[01].tar"], [tmp_path / "a"] * 2)
-
-
-def huge_png():
-    """A header that promises 400 megapixels."""
-    header = b"IHDR" + struct.pack(">II", 20_000, 20_000) + A[24:29]
-    return A[:12] + header + struct.pack(">I", zlib.crc32(header)) + A[33:]
 
 
 def metrics(folder):

@@ -97,6 +97,14 @@ def test_a_corrupt_sample_is_replaced_alike_everywhere_and_named(tmp_path, caplo
     assert f"sample 000000003 of {folders[0] / '0.tar'} is corrupt" in caplog.text
 
 
+def test_a_long_stretch_of_damage_gets_stand_ins_from_other_lanes(tmp_path):
+    folders = [write_images(tmp_path / "data", [96])]
+    rot(folders[0], slice(30))
+    steps = load(folders, BatchLayout(8, 1, 1), range(12))
+    assert sum(substituted for _, _, substituted in steps) == 30
+    assert all(int(key) >= 30 for keys, _, _ in steps for key in keys)
+
+
 def test_a_workers_error_arrives_as_one_line(tmp_path):
     folders = [write_images(tmp_path / "data", [8])]
     rot(folders[0], [3])
