@@ -47,6 +47,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
+    if arguments.batch_size is not None and arguments.batch_size < 2:
+        parser.error("--batch-size must be 2 or more")
     if arguments.photos and not choose_photos(arguments.photos):
         parser.error(f"no JPEG files under {arguments.photos}")
     return arguments

@@ -69,7 +69,7 @@ def measure_zero(plan: Plan) -> None:
     with ExitStack() as stack:
         for stage in STAGES:
             before, held = tensor_bytes(), []
-            method = plan.method("mocov3", "resnet18", (16, 128), ds_config=f"zero{stage}")
+            method = plan.method("mocov3", "resnet18", (64, 128), ds_config=f"zero{stage}")
             run = stack.enter_context(Run(method))
             run.start()
             with each_call(run.trainer.engine, "update", partial(noting_bytes, held)):
@@ -98,7 +98,7 @@ def measure_zero(plan: Plan) -> None:
 
 def measure_update_and_save(plan: Plan) -> None:
     steps, updates, stalls, steps_after, waits = [], [], [], [], []
-    with Run(plan.method("mocov3", "resnet50", (8, 128))) as run:
+    with Run(plan.method("mocov3", "resnet50", (32, 128))) as run:
         run.start()
         tensors, count = warm_up(plan, run)
         train = partial(run.train, run.ready_batches(), plan.steps)

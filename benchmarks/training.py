@@ -21,9 +21,9 @@ from outrigger.data.loader import Batch
 from outrigger.runtime import collectives, job
 
 CASES = {  # the method, the encoder, and the batch on CPUs and on each GPU
-    "MoCo v3, ResNet-18": ("mocov3", "resnet18", (16, 256)),
+    "MoCo v3, ResNet-18": ("mocov3", "resnet18", (32, 256)),
     "SemCL, Swin-T": ("semcl", "swin_tiny", (4, 32)),
-    "SEED, ResNet-50 to MobileNetV3": ("seed", "mobilenetv3_large", (16, 256)),
+    "SEED, ResNet-50 to MobileNetV3": ("seed", "mobilenetv3_large", (32, 256)),
 }
 
 Train = Callable[[Iterator[Any], int], float]
