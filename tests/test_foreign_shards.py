@@ -200,6 +200,7 @@ def test_every_damaged_tar_is_named_at_once(tmp_path, command, suffix, damage, m
         ("d --image-key jpg", "has no sample with the field jpg. Its fields are cls, png"),
         ("two.tar", r"several images in sample 0 \(mask.png, png\); .* --image-key"),
         ("a.tar.zst", "something other than gzip"),
+        ("d/0.tar::d/1.tar", "give them as separate words"),
         ("notes.txt", "names no tar"),
     ],
 )
@@ -250,6 +251,17 @@ def test_an_index_beside_the_tars_serves_other_users_and_follows_the_folder(
     assert code == 1 and f"is missing: {folder}/1.tar" in said
     assert command("index", folder)[0] == 0
     assert json.loads(command("inspect", folder, "--json")[1])["samples"] == 9
+
+
+@pytest.mark.parametrize("edit", [('"images"', '"Images"'), ('"classes": 2', '"classes": 2.0')])
+def test_an_edited_index_is_refused_and_can_be_written_again(tmp_path, command, edit):
+    write_tars(tmp_path / "d")
+    assert command("index", tmp_path / "d")[0] == 0
+    file = tmp_path / "d/index.json"
+    file.write_text(file.read_text().replace(*edit))
+    code, _, said = command("inspect", tmp_path / "d")
+    assert code == 1 and f"{file} is damaged" in said and "0.tar has the" in said
+    assert command("index", f"{tmp_path}/d/*.tar")[0] == command("inspect", tmp_path / "d")[0] == 0
 
 
 def test_index_writes_nowhere_that_is_not_its_own(tmp_path, open_data, command, scans):

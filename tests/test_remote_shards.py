@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,6 +92,16 @@ def test_a_passing_fault_is_retried(tmp_path, server, open_data, pauses, fault, 
     server.faults = [fault]
     assert images_of(data) == expected and not server.faults
     assert fault == "garble" or "0.tar: " in transfer.recent_setbacks()[0]
+
+
+def test_an_uploaded_index_of_version_1_spares_reading_the_tars(open_data):
+    folder = Path(__file__).parent / "stored/v1/adopted"
+    with Server(folder.parent) as server:
+        data = open_data(f"{server.url}/adopted")
+        assert sum(server.sent) < (folder / "0.tar").stat().st_size
+        assert [data.read(n).key for n in (0, 3)] == ["0.tar/0", "1.tgz/1"]
+        assert [data.read(n).label for n in range(4)] == [0, 1, 0, 1]
+        assert images_of(data) == images_of(open_data(f"{folder}/[01].t*"))
 
 
 def test_a_cut_download_goes_on_from_where_it_was(tmp_path, server, open_data, pauses, caplog):
@@ -231,6 +242,7 @@ def test_only_a_typed_command_is_run(tmp_path, monkeypatch, open_data):
         ),
         ("hf://datasets/a/b@main/0.tar", "hf://datasets/a/b@main/0.tar"),
         ("pipe:curl -H 'Key: secret' https://host/a.tar?secret", "pipe:... a.tar"),
+        ("--data=pipe:fetch --key secret", "--data=pipe:..."),
         ("/data/a?@b.tar", "/data/a?@b.tar"),
     ],
 )

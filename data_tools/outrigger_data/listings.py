@@ -107,6 +107,7 @@ def _read(folder: File, stored: dict[str, Any], access: Access, anew: bool = Fal
         index.check_header(stored, folder.child(INDEX), FORMAT, VERSION)
         indexed = {}
         for shard in (Adopted(**entry) for entry in stored["shards"]):
+            shard.check()
             # A name is never a command, and a remote index reaches only its own folder.
             elsewhere = isinstance(folder, Local) and URL.match(shard.name)
             file = file_at(shard.name, folder.patience) if elsewhere else folder.child(shard.name)

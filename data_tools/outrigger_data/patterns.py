@@ -33,6 +33,8 @@ def absolute(source: str | os.PathLike[str]) -> str:
         raise UserError("DATA is empty; is a shell variable unset?")
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
+    if re.search(r"(tar|gz)::", text) and not text.startswith(PIPE):
+        raise UserError("DATA joins shards with ::; give them as separate words instead")
     # A file may have a command for a name, and reach us through the shell's `*`.
     if (text.startswith(PIPE) or URL.match(text.strip())) and not os.path.lexists(text):
         return text.strip()

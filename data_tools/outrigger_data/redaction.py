@@ -15,7 +15,7 @@ def without_secrets(text: str) -> str:
 
     Any word of a command could be a secret, so only its shard's name is kept.
     """
-    if text.startswith(PIPE):
-        return " ".join([f"{PIPE}...", *_TAR_NAME.findall(text)[:1]])
+    if command := re.match(rf"(--[\w-]+=)?{PIPE}", text):
+        return " ".join([f"{command[0]}...", *_TAR_NAME.findall(text)[:1]])
     first, mark, rest = _URL.sub(r"\1\2", text).partition("://")
     return first + mark + re.sub(r"://.*@", "://", rest)  # several URLs may be joined in one word

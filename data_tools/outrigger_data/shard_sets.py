@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from outrigger_data.access import Access
 from outrigger_data.cache import key_of
 from outrigger_data.conversion import some
 from outrigger_data.errors import UserError
-from outrigger_data.index import Shard
+from outrigger_data.index import IMAGES_PER_SAMPLE, Shard
 from outrigger_data.patterns import describe
 from outrigger_data.stores import File, Local, Missing
 from outrigger_data.transfer import read_all, retried, tar_stream
@@ -31,6 +31,16 @@ class Adopted(Shard):
     classes: int
     imageless: int
     bad_labels: int
+
+    def check(self) -> None:
+        """Raise `ValueError` if an index that was edited gave it a value that it cannot have."""
+        for name, kind in _FIELD_TYPES.items():
+            value = getattr(self, name)
+            if not isinstance(value, kind) or (name == "kind" and value not in IMAGES_PER_SAMPLE):
+                raise ValueError(f"{self.name} has the {name} {value!r}")
+
+
+_FIELD_TYPES = get_type_hints(Adopted)
 
 
 @dataclass(frozen=True, slots=True)
