@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from outrigger import plugin_files
 from outrigger.runtime import collectives, environment, job, launcher
 from outrigger.tuning.supervising import ANSWER, DS_CONFIG, REQUEST
 from outrigger_data.errors import UserError
@@ -41,6 +42,7 @@ def as_rank(folder: Path, request: dict[str, Any]) -> None:
     try:
         if request["on_gpu"] and not collectives.uses_gpu():
             raise UserError(f"rank {collectives.rank()} has no GPU; add --device cpu")
+        plugin_files.load(request["flags"])
         add_settings(parser := Parser(prog="outrigger tune"))
         own = {
             "output_dir": folder,

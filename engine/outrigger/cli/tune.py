@@ -24,6 +24,7 @@ from outrigger.tuning.session import HOSTFILE, Session, write_json
 from outrigger.tuning.space import Candidate, ds_config
 from outrigger_data.arguments import byte_size, integer
 from outrigger_data.errors import UserError
+from outrigger_data.redaction import without_secrets
 from outrigger_data.terminal import plain_console
 
 STAND_INS = {"data": ["--data", "SHARDS"], "output_dir": ["--output-dir", "RUN"]}
@@ -66,6 +67,8 @@ def main(argv: list[str]) -> int:
         console.print(note)
     if facts["command"]:
         console.print(f"\nTrain with\n  {facts['command']}")
+        if any(word != without_secrets(word) for word in request.flags):
+            console.print("What might be a credential is left out of it; put that back.")
     return 0
 
 
@@ -126,7 +129,7 @@ def _deliver(request: Request, plan: Plan, chosen: Candidate, more_flags: list[s
     elif request.options.config:  # the recipe may ask for it
         words.append("--no-activation-checkpointing")
     on_cpu = request.options.device == "cpu"
-    return "DS_ACCELERATOR=cpu " * on_cpu + shlex.join(words)
+    return "DS_ACCELERATOR=cpu " * on_cpu + shlex.join(map(without_secrets, words))
 
 
 def _parse(argv: list[str]) -> Request:
@@ -148,7 +151,7 @@ def _parse(argv: list[str]) -> Request:
     argv += [word for name in missing for word in STAND_INS[name]]
     settings, options = parse_settings(whole, argv)
 
-    _add_own_flags(own := Parser(prog=whole.prog, add_help=False))
+    _add_own_flags(own := Parser(prog=whole.prog, add_help=False, takes_plugins=False))
     own.add_argument("--ds-config", "--deepspeed-config")
     own.add_argument("--activation-checkpointing", action=argparse.BooleanOptionalAction)
     flags = own.parse_known_args(argv)[1]

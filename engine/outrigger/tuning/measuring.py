@@ -12,6 +12,7 @@ import torch
 from outrigger.data.dataset import Dataset
 from outrigger.data.layout import BatchLayout
 from outrigger.data.loader import PIECE_ROWS, Batch, Loader
+from outrigger.data.opening import downloads_as_progress
 from outrigger.data.order import Order
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
@@ -47,7 +48,7 @@ GENERATED_EPOCH = 1000
 
 def measure(settings: Settings, generated: bool) -> dict[str, Any]:
     """Return the fields of a `Result`. Every rank calls this, and rank 0's answer counts."""
-    rank, device = collectives.rank(), collectives.device()
+    device = collectives.device()
     placement = place(settings, collectives.world_size(), device)
     # A step that overflows skips the optimizer, and a run's first dozen in fp16 do.
     placement.config["fp16"]["initial_scale_power"] = 4
@@ -61,14 +62,14 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
         if data is None:
             epoch, batches = GENERATED_EPOCH, _noise(method, placement.layout)
         else:
-            order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
-            loader = Loader(data, order, method.views(method.settings), placement.layout, rank)
-            epoch = order.steps_per_epoch
+            stack.enter_context(downloads_as_progress(settings.timeout))
+            loader = _loader(method, data, placement.layout)
+            epoch = loader.order.steps_per_epoch
             batches = stack.enter_context(loader.batches(steps, workers, device))
         total = settings.iters or (settings.epochs or 0) * epoch
         trainer = Trainer(method, placement, Length(max(total, len(steps)), epoch))
         stack.enter_context(closing(trainer.engine))
-        with _Stopwatch(trainer, steps) as watch:
+        with _Timer(trainer, steps) as watch:
             last = run_steps(trainer, steps, batches, watch, _NoSaver(trainer, {}))
     if last.stop not in (Reason.NONE, Reason.STOP_FILE):
         raise KeyboardInterrupt
@@ -81,7 +82,7 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
         "spread": _spread(watch.seconds),
         "steps": len(watch.seconds),
         "peak": peak,
-        "worker_speed": None if data is None else _worker_speed(method, data),
+        "worker_speed": None if data is None else _worker_speed(method, data, placement.layout),
         "workers": workers,
         "cores": environment.cores_per_rank(),
     }
@@ -95,7 +96,7 @@ class _NoSaver(Saver):
         pass
 
 
-class _Stopwatch(Reporter):
+class _Timer(Reporter):
     """Reports as a run does, and asks the loop to stop once the speed is known."""
 
     def __init__(self, trainer: Trainer, steps: range) -> None:
@@ -130,16 +131,21 @@ def _noise(method: Method[Any], layout: BatchLayout) -> Iterator[Batch]:
     return (Batch([view.clone() for view in same], []) for same in repeat(views))
 
 
-def _worker_speed(method: Method[Any], data: Dataset) -> float:
+def _worker_speed(method: Method[Any], data: Dataset, layout: BatchLayout) -> float:
     """Do a worker's job here. A short trial's own waits would flatter the loader: it starts ahead.
 
-    The ranks do so together, as their workers would, each on samples of its own.
+    The ranks do so together, as their workers would, each on samples that it has not yet read.
     """
-    rows, rank = min(2 * PIECE_ROWS, len(data)), collectives.rank()
-    order = Order(data.shard_sizes, rows, method.settings.seed + 1)
-    loader = Loader(data, order, method.views(method.settings), BatchLayout(rows, 1, 1), 0)
-    with loader.batches(range(2 * rank, 2 * rank + 2), 0, torch.device("cpu")) as batches:
+    rows, first = min(2 * PIECE_ROWS, layout.effective // layout.ranks), WARM_UP_STEPS + MOST_STEPS
+    loader = _loader(method, data, BatchLayout(rows, 1, layout.ranks))
+    with loader.batches(range(first, first + 2), 0, torch.device("cpu")) as batches:
         next(batches)
         started = time.perf_counter()
         next(batches)
         return rows / statistics.mean(collectives.all_gather_objects(time.perf_counter() - started))
+
+
+def _loader(method: Method[Any], data: Dataset, layout: BatchLayout) -> Loader:
+    settings = method.settings
+    order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
+    return Loader(data, order, method.views(settings), layout, collectives.rank())

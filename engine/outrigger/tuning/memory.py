@@ -76,7 +76,9 @@ class MemoryModel:
         weights = width * self._weights_held(candidate) + load.constants
         gradients = width * (own if stage > 1 else trained)
         states = len(OPTIMIZERS[self.settings.optimizer].state_keys)
-        optimizer = 4 * own * (states + (half or stage > 0))
+        # In fp32, stages 0 and 3 update the weights themselves.
+        has_masters = half or stage in (1, 2) or candidate.offload
+        optimizer = 4 * own * (states + has_masters)
         teacher = load.teacher * (width + 4 * (half and load.teacher_moves))
         teacher += load.teacher_constants
         # The optimizer is handed its partition's gradient in fp32, joined from the pieces.
@@ -168,7 +170,9 @@ class MemoryModel:
         trained, largest = sum(self.workload.trained), max(self.workload.trained)
         if candidate.stage == 0:
             return 0, self.width * min(trained, DEEPSPEED_BUCKET), 0
-        buckets = candidate.bucket * (2 if candidate.overlap and candidate.stage < 3 else 1)
+        # A CPU has only those pages resident that are used.
+        used = candidate.bucket if self.on_gpu else min(candidate.bucket, trained)
+        buckets = used * (2 if candidate.overlap and candidate.stage < 3 else 1)
         reducing = min(trained, max(candidate.bucket, largest))
         gathered = 0
         if candidate.stage == 3:

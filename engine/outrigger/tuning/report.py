@@ -69,8 +69,7 @@ def estimate_table(plan: Plan) -> Table:
 def _largest_fit(plan: Plan, stage: Candidate, checkpointing: bool) -> int:
     kind = stage.stage, stage.offload, checkpointing
     fitting = [c for c, peak in plan.search.predicted.items() if peak <= plan.search.limit]
-    rows = [c.micro_batch for c in fitting if (c.stage, c.offload, c.checkpointing) == kind]
-    return max(rows, default=0)
+    return max((c.micro_batch for c in fitting if c.kind == kind), default=0)
 
 
 def trial_table(plan: Plan, results: Sequence[Result]) -> Table:

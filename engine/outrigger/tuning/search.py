@@ -20,6 +20,10 @@ DOUBT_BEFORE, DOUBT_AFTER = 1.25, 1.03
 """How far over the limit an estimate may be and still get a trial, without and with trials to
 correct it."""
 
+OVERSHOOT = 1.2
+"""A trial that ran out of memory is taken to have needed so many times the limit. Without that, the
+search would go through its near equals one by one."""
+
 FAILURES_IN_VAIN = 3
 """After so many crashes and time-outs with no success, the cause is not the config."""
 
@@ -104,19 +108,20 @@ class Search:
 
     def expected(self, candidate: Candidate, results: Sequence[Result]) -> float:
         """Return the predicted peak, corrected by the trial that is most like the candidate."""
-        predicted = self.predicted[candidate]
-        alike = [r for r in results if r.candidate.checkpointing == candidate.checkpointing]
-        for result in alike:
-            known = result.candidate
-            if result.failure == "out of memory" and predicted >= self.predicted[known]:
-                return math.inf
-        if not (measured := [r for r in alike if r.peak] or [r for r in results if r.peak]):
-            return predicted
-        nearest = min(
-            measured,
-            key=lambda r: (r.candidate != candidate, abs(self.predicted[r.candidate] - predicted)),
-        )
-        return predicted * nearest.peak / self.predicted[nearest.candidate]
+        predicted = expected = self.predicted[candidate]
+        measured = [result for result in results if result.peak]
+        alike = [r for r in measured if r.candidate.checkpointing == candidate.checkpointing]
+
+        def distance(r: Result) -> tuple[bool, int]:
+            return r.candidate != candidate, abs(self.predicted[r.candidate] - predicted)
+
+        if nearest := min(alike or measured, key=distance, default=None):
+            expected = predicted * nearest.peak // self.predicted[nearest.candidate]
+        failed = [self.predicted[r.candidate] for r in results if r.failure == "out of memory"]
+        if failed and not (nearest and nearest.candidate == candidate):
+            share = predicted / min(failed)
+            return math.inf if share >= 1 else max(expected, share * OVERSHOOT * self.limit)
+        return expected
 
     def _complexity(self, c: Candidate) -> tuple[float, ...]:
         """Another micro-batch counts first: it alone can change what is learnt."""
@@ -141,17 +146,17 @@ class Search:
     def _around(
         self, best: Result, results: Sequence[Result], possible: list[Candidate]
     ) -> Iterator[Candidate]:
-        centre = best.candidate
+        centre, rows = best.candidate, best.candidate.micro_batch
         # The other stages that cost no more, at this micro-batch or the largest that they allow.
         for stage, offload in sorted({(c.stage, c.offload) for c in possible}):
             other = centre.placed(stage, offload)
-            if _cost(other) <= _cost(centre):
-                sizes = _differing_in("micro_batch", other, possible)
-                yield from [c for c in sizes if c.micro_batch <= centre.micro_batch][-1:]
+            kind = [c for c in possible if c.kind == other.kind and c.micro_batch <= rows]
+            if kind and _cost(other) <= _cost(centre):
+                yield max(kind, key=lambda c: (c.micro_batch, c == c.usual()))
         yield replace(centre, checkpointing=False)
         sizes = _differing_in("micro_batch", centre, possible)
-        yield from [c for c in sizes if c.micro_batch > centre.micro_batch][:1]
-        yield from [c for c in sizes if c.micro_batch < centre.micro_batch][-1:]
+        yield from [c for c in sizes if c.micro_batch > rows][:1]
+        yield from [c for c in sizes if c.micro_batch < rows][-1:]
 
         leaders: dict[tuple[int, bool], Candidate] = {}
         for result in self.ranked(results):

@@ -38,6 +38,11 @@ class Candidate:
             parts.append("overlap" if self.overlap else "no overlap")
         return ", ".join(parts)
 
+    @property
+    def kind(self) -> tuple[int, bool, bool]:
+        """All but the sizes and the overlap."""
+        return self.stage, self.offload, self.checkpointing
+
     def usual(self) -> "Candidate":
         """Return this with the bucket and overlap of its stage's named file."""
         return replace(self, bucket=BUCKETS[1] if self.stage else 0, overlap=self.stage > 1)

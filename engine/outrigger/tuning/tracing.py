@@ -88,10 +88,12 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
             with torch.no_grad(), Ledger() as teacher_pass:
                 keys = teacher(views)
             student_passes = _student_passes(student, views, synced)
+        loss = cache(partial(_loss_bytes, method, keys.shape[1:]))
+        loss(1)  # if it cannot be traced, this is the place to say so
     except (RuntimeError, NotImplementedError) as error:
         raise UserError(
-            f"the networks cannot be traced without their weights ({first_line(error)}), so this "
-            "run cannot be tuned; choose a named --ds-config"
+            f"the networks or the loss cannot be traced on shapes alone ({first_line(error)}), "
+            "so this run cannot be tuned; choose a named --ds-config"
         ) from error
     if settings.activation_checkpointing:
         enable_activation_checkpointing(_encoder_of(student))  # for its refusal, if it cannot
@@ -110,7 +112,7 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
         norm_channels=channels * len(sizes),
         student_passes=student_passes,
         teacher_pass=teacher_pass.timeline(),
-        loss=cache(partial(_loss_bytes, method, keys.shape[1:])),
+        loss=loss,
     )
 
 
