@@ -33,7 +33,7 @@ from outrigger.tuning.tracing import view_sizes
 RANKS = 2
 MODELS = {
     "resnet50": {"arch": "resnet50", "batch_size": 16, "cropsize": 160},
-    "swin_tiny": {"arch": "swin_tiny", "batch_size": 8, "optimizer": "adamw"},
+    "swin_tiny": {"arch": "swin_tiny", "batch_size": 12, "cropsize": 112, "optimizer": "adamw"},
     "seed": {"method": "seed", "arch": "resnet18", "batch_size": 32, "cropsize": 160},
 }
 
@@ -43,13 +43,15 @@ def settings_of(values, folder):
     return resolve({"data": "unused", "output_dir": folder} | teacher | values)
 
 
-def reachable_bytes(without=()):
+def reachable_storages():
     tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
-    storages = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in tensors}
-    for tensor in without:
-        storages.pop(tensor.untyped_storage().data_ptr(), None)
-    return sum(storages.values())
+    return [one.untyped_storage() for one in tensors if one.is_cpu and not one.is_sparse]
+
+
+def reachable_bytes(without):
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in reachable_storages()}
+    return sum(sizes[place] for place in sizes.keys() - {one.data_ptr() for one in without})
 
 
 def held(settings):
@@ -59,6 +61,7 @@ def held(settings):
     from outrigger.training.schedules import Length
     from outrigger.training.trainer import Trainer
 
+    earlier = reachable_storages()  # in a test, what other tests have left in this rank
     placement = place(settings, collectives.world_size(), collectives.device())
     method = METHODS[settings.method].build(settings)
     trainer = Trainer(method, placement, Length(10_000, 100))
@@ -76,17 +79,18 @@ def held(settings):
     def count_state_and_reduce(*args, **kwargs):
         buckets = [b.buffer for b in getattr(engine.optimizer, "ipg_buckets", {}).values()]
         buffers = [one for b in buckets for one in (b if isinstance(b, list) else [b])]
-        figures["state"] = reachable_bytes(without=views + buffers)
+        figures["state"] = reachable_bytes(earlier + [t.untyped_storage() for t in views + buffers])
         return reduce(*args, **kwargs)
 
     engine.allreduce_gradients = count_state_and_reduce
     gc.collect()
-    before = reachable_bytes()
+    before = reachable_bytes(without=earlier)
     with torch.profiler.profile(profile_memory=True) as profile:
         trainer.step(3, views)
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     figures["tensors"] = before + max(accumulate(changes))
+    trainer.engine.close()
     everyone = collectives.all_gather_objects(figures)
     return {name: max(one[name] for one in everyone) for name in figures}
 
