@@ -26,11 +26,11 @@ def peak_kib() -> int:
 
 
 def find_place(folder: Path) -> None:
-    before, started = peak_kib(), time.perf_counter()
+    before, started = peak_kib(), time.process_time()
     order = Order(Dataset([folder]).shard_sizes, BATCH, seed=0)
     order.positions(57 * order.steps_per_epoch + 123_456, ROWS)
-    seconds, peak = time.perf_counter() - started, peak_kib()
-    print(f"index read and place found in {seconds:.2f} s")
+    seconds, peak = time.process_time() - started, peak_kib()
+    print(f"index read and place found in {seconds:.2f} s of CPU time")
     print(f"{(peak - before) / 1024:.0f} MB for that; {peak / 1024:.0f} MB in the whole process")
 
     # Images are read to the byte, once. The rest is the tables, of which each worker reads the

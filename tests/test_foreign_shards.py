@@ -276,17 +276,6 @@ def test_index_writes_nowhere_that_is_not_its_own(tmp_path, open_data, command, 
     assert len(open_data(tmp_path / "d")) == 12 and len(scans) == 3
 
 
-def test_a_tar_that_changes_during_a_run_is_named(tmp_path, open_data):
-    write_tars(tmp_path / "d")
-    data = open_data(tmp_path / "d")
-    write_tars(tmp_path / "d", shards=1, seed=1)
-    (tmp_path / "d/1.tar").write_bytes(b"x")
-    (tmp_path / "d/2.tar").unlink()
-    for shard, message in enumerate(("was cut short or changed", "has 1 bytes", "is missing")):
-        with pytest.raises(UserError, match=f"{shard}.tar {message}"):
-            data.read(4 * shard)
-
-
 def test_bytes_that_rot_unseen_are_a_corrupt_sample(tmp_path, open_data, command):
     images = write_tars(tmp_path / "d", shards=1, samples=3, side=128)
     data, file = open_data(tmp_path / "d"), tmp_path / "d/0.tar"

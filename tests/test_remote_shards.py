@@ -130,14 +130,16 @@ def test_a_stalled_server_cannot_hang_the_start(tmp_path, server, open_data, pau
         open_data(f"{server.url}/d/0.tar", patience=0.2)
 
 
-def test_a_remote_shard_that_changes_or_goes_is_named(tmp_path, server, open_data):
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_shard_that_changes_or_goes_is_named(tmp_path, server, open_data, remote):
     write_tars(tmp_path / "d")
-    data = open_data(f"{server.url}/d/{{0..2}}.tar", size=20_000)  # too small to keep the tars
+    root = server.url if remote else tmp_path
+    data = open_data(f"{root}/d/{{0..2}}.tar", size=20_000)  # too small to keep the tars
     write_tars(tmp_path / "d", shards=1, seed=1)
     (tmp_path / "d/1.tar").write_bytes(b"x")
     (tmp_path / "d/2.tar").unlink()
     for shard, message in enumerate(("was cut short or changed", "has 1 bytes", "is missing")):
-        with pytest.raises(UserError, match=f"{server.url}/d/{shard}.tar {message}"):
+        with pytest.raises(UserError, match=f"{root}/d/{shard}.tar {message}"):
             data.read(4 * shard)
 
 

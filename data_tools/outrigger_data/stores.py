@@ -99,7 +99,7 @@ class Local(File):
         return os.path.realpath(self.address)
 
     def child(self, name: str) -> Self:
-        return replace(self, address=str(Path(self.address, name)))
+        return type(self)(os.path.join(self.address, name), self.patience)  # noqa: PTH118  (faster)
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
