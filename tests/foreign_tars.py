@@ -88,7 +88,7 @@ class Handler(BaseHTTPRequestHandler):
         server, url = self.server, urlsplit(self.path)
         server.connections.add(self.client_address)
         file, fault = server.folder / unquote(url.path[1:]), None
-        if ".tar" in file.name:
+        if file.suffix in (".tar", ".tgz"):
             fault = server.fault
             with suppress(IndexError):
                 fault = server.faults.pop(0)

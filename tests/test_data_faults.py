@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import psutil
 import pytest
@@ -126,14 +127,16 @@ def keep_patience():
 
 
 def test_one_hosts_download_may_outlast_the_timeout(start, tmp_path):
-    write_tars(tmp_path / "d", shards=1, samples=24, suffix=".tgz", side=128)  # 3.6 s when slow
+    write_tars(tmp_path / "d", shards=1, samples=36, suffix=".tgz", side=128)  # 5 s when slow
     with Server(tmp_path) as server:
         options = {"slots": (1, 1), "own": {1: ["--cache-dir", "far"]}, "prepare": keep_patience}
         with start(f"{server.url}/d/0.tgz", *FOREVER, "--timeout", 2.5, **options) as job:
             wait_for_steps(job.run, 2)
             server.fault, fetched = "slow", len(server.sent)
             empty(tmp_path / "far")
+            began = time.monotonic()
             wait_until(lambda: len(server.sent) > fetched)
+            assert time.monotonic() - began > 4
             (job.run / "STOP").touch()
             codes, output = job.finish()
     assert (codes, errors(output)) == ([0, 0], [])
