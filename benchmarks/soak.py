@@ -20,8 +20,11 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from harness import Result, change, relative_error, write_config
 from jobs import alive_in, in_fresh_process, on_hosts, start_process, train, wait_until
 from sample_data import write_images
+from test_run import register_models
 
-SHARED = "-a test_resnet --cropsize 32 -b 24 --precision fp32 --sync-bn --resume auto"
+# This ResNet is smooth. A ReLU that flips turns rounding into a different gradient, and then
+# even unbroken runs on one and two ranks differ by 1e-3.
+SHARED = "-a small_resnet --cropsize 32 -b 24 --precision fp32 --sync-bn --resume auto"
 METHODS = {
     "mocov3": "--data images --moco-dim 32 --moco-mlp-dim 256 --moco-m-cos --warmup-epochs 0.5",
     "semcl": "--data pairs --moco-dim 32 --moco-mlp-dim 256 --moco-m-cos",
@@ -36,7 +39,7 @@ def flags(method: str, run: str, *more: object) -> list[object]:
 
 
 def run(folder: Path, ranks: int, arguments: list[object]) -> None:
-    in_fresh_process(folder, on_hosts(ranks), train, arguments, None)
+    in_fresh_process(folder, on_hosts(ranks), train, arguments, register_models)
 
 
 def steps_logged(run: Path) -> int:
@@ -56,7 +59,9 @@ def kill_once(
     moment = chance.choice(["start", "step", "step", "save", "save"])
     victims, delay = chance.choice([[0], [1], [0, 1]]), chance.random()
     place, seen = folder / name, steps_logged(folder / name)
-    ranks = [start_process(folder, theirs, train, arguments, None) for theirs in on_hosts(2)]
+    ranks = [
+        start_process(folder, theirs, train, arguments, register_models) for theirs in on_hosts(2)
+    ]
     if moment == "start":
         time.sleep(2 * delay)
     elif moment == "step":

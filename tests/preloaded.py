@@ -11,6 +11,8 @@ import timm  # noqa: F401
 from outrigger.runtime import logs
 
 terminal, sys.stdout = sys.stdout, logs._Chatter()  # as in a rank when it imports DeepSpeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402, F401 (the first engine would)
+
 import outrigger.training.run  # noqa: E402, F401
 
 sys.stdout = terminal
