@@ -97,6 +97,22 @@ def test_a_request_to_stop_saves_one_step_on_all_ranks(start, how):
     assert not (job.run / "STOP").exists()
 
 
+def signal_on_the_way_out():
+    from outrigger.runtime import collectives
+
+    def disconnect(real=collectives.disconnect):
+        real()
+        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGTERM)
+
+    collectives.disconnect = disconnect
+
+
+def test_a_signal_does_not_fail_a_job_that_is_already_leaving(start):
+    with start(*FOREVER, "--time-limit", 0.01, prepare=signal_on_the_way_out) as job:
+        assert job.finish()[0] == [0, 0]
+
+
 def close_the_terminal():
     reading, writing = os.pipe()
     os.dup2(writing, 1)

@@ -57,7 +57,14 @@ def handling_signals(handler: Any) -> Iterator[None]:
         yield
     finally:
         for number, original in before.items():
-            signal.signal(number, original)
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, original)
+
+
+def ignore_further_requests() -> None:
+    """For a rank that is already leaving: dying of another signal would fail a job that saved."""
+    for number in set(SIGNALS) - {signal.SIGINT}:
+        signal.signal(number, signal.SIG_IGN)
 
 
 class StopRequests:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from outrigger.data.loader import Batch
 from outrigger.runtime import collectives, watchdog
-from outrigger.runtime.stopping import StopRequests, handling_signals
+from outrigger.runtime.stopping import StopRequests, handling_signals, ignore_further_requests
 from outrigger.training.guards import Guards
 from outrigger.training.monitor import KnnMonitor
 from outrigger.training.profiling import profiling
@@ -57,6 +57,7 @@ def run_steps(
                 if is_last or (record.wants_save and math.isfinite(record.loss)):
                     saver.save(done)
                 if record.stop:
+                    ignore_further_requests()
                     break
                 if monitor and monitor.is_due(done):
                     saver.finish()  # a failure in here must not cost the checkpoint
