@@ -39,7 +39,7 @@ def flags(method: str, run: str, *more: object) -> list[object]:
 
 
 def run(folder: Path, ranks: int, arguments: list[object]) -> None:
-    in_fresh_process(folder, on_hosts(ranks), train, arguments, register_models)
+    in_fresh_process(folder, on_hosts(ranks), train, arguments, register_models, seconds=3600)
 
 
 def steps_logged(run: Path) -> int:
@@ -63,7 +63,7 @@ def kill_once(
         start_process(folder, theirs, train, arguments, register_models) for theirs in on_hosts(2)
     ]
     if moment == "start":
-        time.sleep(2 * delay)
+        time.sleep(delay)
     elif moment == "step":
         wait_until(lambda: steps_logged(place) > max(step, seen))
         time.sleep(0.1 * delay)
@@ -79,7 +79,7 @@ def kill_once(
 
 
 def survives_kills(folder: Path, method: str, kills: int, chance: random.Random) -> bool:
-    steps = 5 * SAVE_EVERY * kills
+    steps = 3 * SAVE_EVERY * (kills + 1)
     shared = ("--iters", steps, "--ds-config", "zero2", "--keep", 1)
     name = f"{method}-killed"
     arguments = flags(method, name, *shared, "--save-every", SAVE_EVERY)

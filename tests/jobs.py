@@ -74,11 +74,12 @@ def start_process(folder, environment, work, *arguments):
     return process
 
 
-def in_fresh_process(folder, environments, work, *arguments):
+def in_fresh_process(folder, environments, work, *arguments, seconds=200):
     """Call `work` in one new process for each environment. All have to succeed."""
+    (folder / "output").write_text("")
     processes = [start_process(folder, theirs, work, *arguments) for theirs in environments]
     for process in processes:
-        process.join(200)
+        process.join(seconds)
         process.kill()
     assert {process.exitcode for process in processes} == {0}, (folder / "output").read_text()
 

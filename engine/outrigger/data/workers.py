@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -110,7 +111,14 @@ def _start_worker(_: int) -> None:
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_leave_with_the_rank, daemon=True).start()
+    sys.excepthook = _report_unless_disconnected
     prepare_worker()
+
+
+def _report_unless_disconnected(kind: type[BaseException], *details: Any) -> None:
+    """The thread that hands memory over would print a traceback when its rank is killed."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
 
 
 def _leave_with_the_rank() -> None:
