@@ -52,6 +52,7 @@ def test_the_estimate_is_what_real_ranks_hold_and_send(
     ranks, pytestconfig, tmp_path, config, precision
 ):
     buckets = {"reduce_bucket_size": 300_000, "stage3_prefetch_bucket_size": 300_000}
+    buckets |= {"stage3_max_live_parameters": 300_000, "stage3_max_reuse_distance": 300_000}
     config = write_config(tmp_path, config, zero_optimization=buckets)
     values = {"arch": "test_resnet", "cropsize": 32, "batch_size": 32, "moco_mlp_dim": 1024}
     values |= {"optimizer": "adamw", "ds_config": config, "precision": precision}

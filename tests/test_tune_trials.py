@@ -133,7 +133,7 @@ def tried(monkeypatch):
             raise tried.ends
         tried.append(candidate)
         speed = (100 + 20 * (candidate.stage == 2)) * candidate.micro_batch
-        peak = 950_000_000 + 10**9 * (candidate.stage == 0)
+        peak = 1_050_000_000 + 10**9 * (candidate.stage == 0)
         return Result(candidate, None, "", speed, 0.01, 9, peak, 600.0, workers=1, cores=8)
 
     tried = Tried()
@@ -154,7 +154,7 @@ def test_a_search_that_was_cut_short_goes_on_and_says_why_each_loser_lost(tune, 
 
     verdicts = [trial["verdict"] for trial in answer["trials"]]
     assert verdicts[:3] == ["chosen", "within noise, and less simple", "17% slower"]
-    assert verdicts[-1].startswith("over the budget by 5")
+    assert verdicts[-1].startswith("over the budget by 6")
     assert json.loads((tmp_path / "t.json").read_text())["zero_optimization"]["stage"] == 2
     # 3,840 images/s, with a fifth to spare, at 600 a worker.
     assert "The loader is the limit" in answer["text"]

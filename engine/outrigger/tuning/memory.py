@@ -9,10 +9,10 @@ from outrigger.settings import Settings
 from outrigger.tuning.space import DEEPSPEED_BUCKET, Candidate, ds_config
 from outrigger.tuning.tracing import StudentPass, Workload
 
-PROCESS_BYTES = 900_000_000
+PROCESS_BYTES = 1_000_000_000
 """What a CPU rank has resident besides its tensors: Python, PyTorch, DeepSpeed and their code."""
 
-HEAP_SLACK = 1.2
+HEAP_SLACK = 1.3
 """Resident bytes for each byte of a step's tensors: the C allocator keeps what they give back."""
 
 HEAP_DRIFT = 0.05
@@ -21,7 +21,9 @@ HEAP_DRIFT = 0.05
 CPU_LOSS_BYTES = 8_000_000
 """The trace sees a queue in a GPU's blocks. A CPU's are far smaller."""
 
+# As in training/saving.py and runtime/engine.py, which would bring DeepSpeed's import with them.
 CHECKPOINT_FILE_BYTES = 1 << 26
+GATHER_ELEMENTS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ class MemoryModel:
         # The optimizer is handed its partition's gradient in fp32, joined from the pieces.
         updating = own * (4 * half + width * (stage > 0))
         offloaded = 0
-        if candidate.offload:  # the host also has an fp32 gradient, and a stage on the way back
-            offloaded, updating = optimizer + own * (4 + width), 0
+        if candidate.offload:  # with an fp32 gradient and, below stage 3, the new weights' copy
+            offloaded, updating = optimizer + own * (4 + width * (stage < 3)), 0
             optimizer = 0 if self.on_gpu else offloaded
             gradients *= stage == 1 or (stage == 3 and not self.on_gpu)
 
@@ -104,10 +106,13 @@ class MemoryModel:
         else:
             passing = student.peak(rows) + gradients
         whole = 4 * (trained + sum(load.frozen))
+        following = 0
+        if stage == 3 and load.teacher_moves:  # own pieces, all ranks' pieces, and whole tensors
+            following = round(width * min(load.teacher, GATHER_ELEMENTS) * (2 + 1 / self.ranks))
         moments = (
             # The start: every rank builds the whole student in fp32, and then the teacher.
             lasting + max(whole * (half or stage > 0), 4 * load.teacher * (not load.teacher_moves)),
-            held + load.teacher_pass.peak(rows),
+            held + gradients * (stage == 3) + max(following, load.teacher_pass.peak(rows)),
             held + passing + logits + gathered + (bucket + reducing) * (stage > 1),
             held + gradients + max(bucket + reducing, updating),
         )
@@ -158,12 +163,17 @@ class MemoryModel:
         return sum(math.ceil(size / self.ranks) + size * (size <= small) for size in sizes)
 
     def _kept_whole(self, candidate: Candidate) -> int:
-        """Stage 3 keeps a gathered weight that it will need again within the reuse distance."""
+        """Return the weights that stage 3 holds gathered when the backward pass starts.
+
+        It keeps those that it will need again within the reuse distance. And each layer prefetches
+        one more bucket, so the prefetching runs ahead until it meets the limit on live weights.
+        """
         trained = sum(self.workload.trained)
         distance = self._option(candidate, "stage3_max_reuse_distance", 1e9)
+        live = self._option(candidate, "stage3_max_live_parameters", 1e9)
         if self._pass(candidate).calls > 1 and trained <= distance:
             return trained
-        return min(trained, int(distance / 2))
+        return int(min(trained, max(distance / 2, live)))
 
     def _buffers(self, candidate: Candidate) -> tuple[int, int, int]:
         """Return the buckets, the copy that is being reduced, and stage 3's gathered weights."""
@@ -176,7 +186,7 @@ class MemoryModel:
         reducing = min(trained, max(candidate.bucket, largest))
         gathered = 0
         if candidate.stage == 3:
-            gathered = min(trained, self._kept_whole(candidate) + candidate.bucket + largest)
+            gathered = min(trained, self._kept_whole(candidate) + largest)
         return self.width * buckets, self.width * reducing, self.width * gathered
 
     def _sent(self, candidate: Candidate) -> int:
@@ -188,7 +198,8 @@ class MemoryModel:
         else:
             uses = self._pass(candidate).calls * (2 + candidate.checkpointing)
             again = (uses - 1) * (trained - self._kept_whole(candidate))
-            elements = steps * (2 * trained + again) + load.teacher * load.teacher_moves
+            reduced = trained * (1 if self.on_gpu else 2)  # gloo scatters after a whole reduction
+            elements = steps * (trained + again + reduced) + load.teacher * load.teacher_moves
         whole = self.width * elements + load.keys_per_row * self.settings.effective_batch
         if self.settings.sync_bn:  # two fp32 numbers a channel, each way
             whole += 8 * load.norm_channels * steps * (self.ranks * (1 + load.teacher_moves) + 2)
