@@ -38,10 +38,11 @@ def test_a_convolution_has_the_same_value_and_gradients(size, kernel, stride, pa
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["linear", "convolution"])
+@pytest.mark.parametrize("kind", ["linear", "convolution", "depthwise"])
 def test_half_precision_is_the_exact_result_rounded_once(kind, dtype):
     torch.manual_seed(0)
-    layer = (nn.Linear(5, 6) if kind == "linear" else nn.Conv2d(4, 6, 3)).to(dtype)
+    groups = 4 if kind == "depthwise" else 1
+    layer = (nn.Linear(5, 6) if kind == "linear" else nn.Conv2d(4, 8, 3, groups=groups)).to(dtype)
     x = torch.randn(3, 4, 5, 5).to(dtype)
     expected = copy.deepcopy(layer).double()(x.double()).to(dtype)
     use_cpu_layers(layer)

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import torch.distributed as dist
-
 from outrigger.data.dataset import Dataset
 from outrigger.runtime import collectives, environment, watchdog
 from outrigger_data.access import Access
@@ -35,7 +33,9 @@ def downloads_as_progress(timeout: float) -> Iterator[None]:
 
     def relay() -> None:
         own, everyones = arrivals(), 0
-        with suppress(dist.DistError):  # a lost store is reported by those who need it more
+        with suppress(
+            collectives.LostContact
+        ):  # a lost store is reported by those who need it more
             while not done.wait(timeout / 8):
                 before, own = own, arrivals()
                 if (total := store.add("downloads", int(own != before))) > everyones:

@@ -20,6 +20,8 @@ Scope = Literal["job", "host"]
 
 MOST_NAMED = 4
 
+LostContact = dist.DistError
+
 
 @dataclass
 class _Connection:

@@ -46,6 +46,10 @@ class _Conv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
         if self._has_tiny_output(input):
             output = self._as_matrix_product(input)
+        elif self.groups == self.in_channels > 1 and torch.is_grad_enabled():
+            # Even with native bf16, a depthwise convolution's gradients are far faster in fp32.
+            bias = self.bias if self.bias is None else self.bias.float()
+            output = self._conv_forward(input.float(), self.weight.float(), bias)
         else:
             output = self._conv_forward(*_widened(input, self.weight, self.bias))
         return output.to(input.dtype)
