@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 
 from outrigger.tuning.search import Result, Search
 from outrigger.tuning.space import Candidate
@@ -33,6 +34,9 @@ class Recording:
             candidate = Candidate(**trial.pop("candidate"))
             recording.predicted[candidate] = trial.pop("predicted")
             recording.results[candidate] = Result(candidate, **trial)
+        # A forked rank does not count the libraries' pages that only its parent has touched.
+        unseen = median_low(recording.predicted[c] - r.peak for c, r in recording.results.items())
+        recording.predicted = {c: peak - unseen for c, peak in recording.predicted.items()}
         return recording
 
     def limits(self):

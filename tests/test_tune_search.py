@@ -15,7 +15,7 @@ from outrigger.tuning import space
 from outrigger.tuning.search import Result, Search
 from outrigger.tuning.session import write_json
 from outrigger.tuning.space import Candidate
-from recorded_space import search_through
+from recorded_space import Recording, search_through
 
 OWN = Candidate(1, False, 32, False, 10_000_000, False)
 
@@ -46,6 +46,26 @@ def made_up(c, **changes):
 
 def search_under(limit):
     return Search(OWN, {c: made_up_peak(c) for c in whole_space()}, limit)
+
+
+def test_on_a_recorded_space_a_third_of_the_trials_find_a_config_that_fits():
+    recording = Recording.read()
+    for limit in recording.limits():
+        pick, trials = recording.replay(limit)
+        assert pick.peak <= limit
+        assert trials <= len(recording.results) / 3
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="recorded on a busy machine, where like configs differ by 12%; see docs/tuning.md",
+)
+def test_on_a_recorded_space_the_pick_is_within_5_percent_of_the_best():
+    recording = Recording.read()
+    for limit in recording.limits():
+        pick, _ = recording.replay(limit)
+        assert pick.speed >= 0.95 * max(result.speed for result in recording.fitting(limit))
 
 
 @settings(max_examples=25)
