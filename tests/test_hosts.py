@@ -3,6 +3,8 @@
 import os
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from harness import Result, write_config
 from jobs import Job, on_hosts
 from outrigger.runtime import environment
 from outrigger.runtime.launcher import free_port
+from outrigger.runtime.meeting import meet
 from outrigger.training.stragglers import STEPS, StragglerWatch
 from sample_data import write_images
 
@@ -133,6 +136,47 @@ def test_a_rank_that_was_given_another_run_is_named(tmp_path, data, what):
     assert codes == [1, 1, 1]
     assert re.fullmatch(rf"error: the ranks do not .*: rank 1 on \S+ has {message}.*\n", output)
     assert not (tmp_path / "run").exists()
+
+
+def test_hosts_that_mount_the_run_folder_at_different_paths_resume(tmp_path, data):
+    (tmp_path / "shared").mkdir()
+    for rank in (0, 1):
+        (tmp_path / f"view-{rank}").symlink_to("shared")
+    own = {rank: ["--output-dir", f"view-{rank}/run"] for rank in (0, 1)}
+    for stop in (1, 2):
+        flags = ("--data", data, "--resume", "auto", "--stop-after", stop)
+        assert train(tmp_path, on_hosts(1, 1), *flags, own=own, prepare=hide_other_view)[0] == [
+            0,
+            0,
+        ]
+    assert Result.read(tmp_path / "shared/run").column("step") == [1, 2]
+
+
+def hide_other_view():
+    from outrigger import checkpoint
+
+    def load_file(path, real=checkpoint.load_file):
+        assert f"view-{os.environ['RANK']}" in path.parts
+        return real(path)
+
+    checkpoint.load_file = load_file
+
+
+@pytest.mark.parametrize("earlier", [[], [0], [0, 1], [0, 1, 2]])
+def test_restarted_ranks_meet_anew_in_the_store_of_an_earlier_attempt(earlier):
+    store = torch.distributed.HashStore()
+
+    def attempt(ranks, seconds):
+        with ThreadPoolExecutor() as threads:
+            calls = []
+            for rank in reversed(ranks):  # rank 0 comes last
+                calls.append(threads.submit(meet, store, rank, 3, timedelta(seconds=seconds)))
+                time.sleep(0.06)
+        return {None if call.exception() else call.result() for call in calls}
+
+    before = attempt(earlier, 20 if len(earlier) == 3 else 0.2)
+    (prefix,) = attempt([0, 1, 2], 20)
+    assert prefix not in {None, *before}
 
 
 def slow_down_rank_1():

@@ -1,7 +1,9 @@
 """The examples of docs/extending.md, run as they stand there."""
 
+import importlib
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import torch
 import outrigger
 from harness import Result, TinyConvNet, as_encoder
 from jobs import in_fresh_process, on_hosts
-from outrigger import plugin
+from outrigger import plugin, plugin_files
 from outrigger.methods.mocov3 import MoCoV3
 from outrigger_data.errors import UserError
 from sample_data import write_images
@@ -78,6 +80,17 @@ def test_the_ranks_of_a_script_get_what_it_registered(folder):
     in_fresh_process(folder, [{}], note_what_the_script_launches)
     in_fresh_process(folder, on_hosts(1), command, (folder / "launched").read_text())
     assert Result.read(folder / "run").checkpoint.manifest["encoder"]["arch"] == "little_net"
+
+
+def test_a_package_that_only_the_script_can_find_reaches_the_ranks(tmp_path, monkeypatch):
+    (tmp_path / "nets").mkdir()
+    (tmp_path / "nets/mine.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "/elsewhere")
+    monkeypatch.setattr(plugin_files, "_known", [])
+    plugin_files.note_origin(importlib.import_module("nets.mine").__name__)
+    assert plugin_files.load(["-b", "2"]) == ["-b", "2", "--plugin=nets.mine"]
+    subprocess.run([sys.executable, "-P", "-c", "import nets.mine"], check=True)
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,13 @@
 
 import os
 import tempfile
-import uuid
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from outrigger_data.cache import Cache
+from outrigger_data.durable import write_whole
 from outrigger_data.errors import UserError
-from outrigger_data.writer import write_durably
 
 HELP = {
     "image_key": "the field that holds the image in other people's tars, such as jpg or "
@@ -51,17 +50,6 @@ class Access:
             raise UserError(
                 f"{self.indexes} cannot hold the index ({error.strerror}); choose a --cache-dir"
             ) from None
-
-
-def write_whole(file: Path, data: bytes) -> Path:
-    """Write so that no reader sees a part, however many processes write the same file."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    aside = file.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        write_durably(aside, data)
-        return aside.replace(file)
-    finally:
-        aside.unlink(missing_ok=True)
 
 
 def _temporary_folder() -> Path:

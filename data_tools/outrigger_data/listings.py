@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from outrigger_data import index
-from outrigger_data.access import Access, write_whole
+from outrigger_data.access import Access
 from outrigger_data.cache import key_of
+from outrigger_data.durable import write_whole
 from outrigger_data.errors import UserError
 from outrigger_data.index import INDEX, OFFSETS_VERSION
 from outrigger_data.patterns import TABLES, describe, in_order, tars_in

@@ -6,13 +6,13 @@ which the next run completes if this one is killed among them.
 """
 
 import fcntl
-import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from outrigger_data.durable import sync_folder
 from outrigger_data.errors import UserError
 from outrigger_data.index import INDEX, read_index
 
@@ -102,7 +102,4 @@ def _publish(out: Path) -> None:
     for name in _indexed_files(old) - names:
         (out / name).unlink(missing_ok=True)
     (new / INDEX).replace(out / INDEX)
-    descriptor = os.open(out, os.O_RDONLY)
-    with suppress(OSError):  # not every file system can sync a folder
-        os.fsync(descriptor)
-    os.close(descriptor)
+    sync_folder(out)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from outrigger_data.durable import write_durably
 from outrigger_data.errors import UserError
 from outrigger_data.index import INDEX, NO_LABEL, Index, Shard, offsets_dtype
 from outrigger_data.staging import shard_files, staged
@@ -130,11 +131,3 @@ def _closed_size(end: int) -> int:
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    """Reach the disk before a rename does, or a power cut could leave a folder that looks whole."""
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())

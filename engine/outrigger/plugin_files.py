@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import importlib.util
+import os
+import site
 import sys
 from pathlib import Path
 
@@ -18,11 +20,18 @@ _importing: list[str] = []
 
 def note_origin(module_name: str) -> None:
     """Record a module that has registered something, so that the ranks import it too."""
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    if file:  # a notebook has none
-        source = module_name if "." in module_name else str(Path(file).resolve())
-        if source not in _known:
-            _known.append(source)
+    module = sys.modules.get(module_name)
+    if not (file := getattr(module, "__file__", None)):  # a notebook has none
+        return
+    source = str(Path(file).resolve())
+    if depth := module_name.count(".") + hasattr(module, "__path__"):
+        # It is part of a package, which perhaps only this process has on its path.
+        source, root = module_name, str(Path(file).absolute().parents[depth])
+        path = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+        if root not in [*path, *site.getsitepackages()]:
+            os.environ["PYTHONPATH"] = os.pathsep.join([*path, root])
+    if source not in _known:
+        _known.append(source)
 
 
 def load(argv: list[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """What `eval` and `embed` share: the flags that say how to encode, and starting the ranks."""
 
-import os
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
@@ -61,7 +60,7 @@ def run_on_ranks(argv: list[str], ranks: int | None, work: Callable[[], str]) ->
     """Run `outrigger ARGV` on the ranks. Standard output gets rank 0's result and nothing else."""
     import torch
 
-    from outrigger.runtime import collectives, job, launcher, logs
+    from outrigger.runtime import collectives, environment, job, launcher, logs
 
     def work_as_rank() -> None:
         job.check_ranks(ranks)
@@ -74,13 +73,14 @@ def run_on_ranks(argv: list[str], ranks: int | None, work: Callable[[], str]) ->
         if collectives.rank() == 0:
             print(result, file=stdout, flush=True)
 
-    if not job.is_launched():
-        if (ranks or (torch.cuda.device_count() if collectives.uses_gpu() else 1)) > 1:
-            return launcher.launch(["-m", "outrigger", *argv], ranks)
-        # This process can be the only rank, which saves importing everything again.
-        os.environ.update(launcher.rank_environment(0, 1, launcher.free_port()))
-    stdout, logs.console.file = sys.stdout, sys.stderr
-    return job.run_rank(work_as_rank)
+    stdout = sys.stdout
+    if environment.is_launched():
+        logs.console.file = sys.stderr
+        return job.run_rank(work_as_rank)
+    if (ranks or (torch.cuda.device_count() if collectives.uses_gpu() else 1)) > 1:
+        return launcher.launch(["-m", "outrigger", *argv], ranks)
+    job.run_alone(work_as_rank)  # which saves importing everything again
+    return 0
 
 
 def load_encoder(args: Namespace, batch_size: int) -> tuple["FrozenEncoder", dict[str, Any]]:

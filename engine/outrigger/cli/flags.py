@@ -54,8 +54,10 @@ def _add_setting(group: Any, name: str, methods: list[str]) -> None:
     options: dict[str, Any] = {"metavar": metavar}
     if field.annotation is bool:
         options = {"action": argparse.BooleanOptionalAction}
-    elif get_origin(field.annotation) is list or name == "val_data":
+    elif get_origin(field.annotation) is list:
         options |= {"nargs": "+", "action": "extend"}
+    elif name == "val_data":
+        options["nargs"] = "+"
     elif get_origin(field.annotation) is Literal:
         options["metavar"] = "|".join(get_args(field.annotation))
     elif name == "method":

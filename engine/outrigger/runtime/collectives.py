@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from outrigger.runtime import environment
+from outrigger.runtime.meeting import meet
 from outrigger.runtime.stopwatch import waiting_for_others
 
 T = TypeVar("T")
@@ -35,10 +36,7 @@ _connection = _Connection()
 
 def connect(meeting: timedelta, waiting: timedelta) -> None:
     shared, own, ranks = next(dist.rendezvous("env://", timeout=meeting))
-    # torchrun keeps its store, and the keys in it, when it restarts the ranks.
-    shared = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)
-    shared.set(f"arrived/{own}", "")
-    shared.wait([f"arrived/{other}" for other in range(ranks)])
+    shared = dist.PrefixStore(meet(shared, own, ranks, meeting), shared)
     shared.set_timeout(waiting)
     dist.init_process_group(
         "nccl" if uses_gpu() else "gloo",

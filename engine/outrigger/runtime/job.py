@@ -6,13 +6,13 @@ import resource
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
 from outrigger.models.encoders import first_line
-from outrigger.runtime import collectives, environment, failure, logs, stopping
-from outrigger.runtime.environment import is_launched as is_launched
+from outrigger.runtime import collectives, environment, failure, launcher, logs, stopping
 from outrigger_data.errors import UserError
 
 COLLECTIVE_SECONDS = 30 * 60.0
@@ -90,6 +90,17 @@ def run_rank(work: Callable[[], None], timeout: float = COLLECTIVE_SECONDS) -> i
         failure.leave(_describe(error))
     collectives.disconnect()
     return 0
+
+
+def run_alone(work: Callable[[], None]) -> None:
+    """Be the only rank of a job, in a process that may be a user's program and must live on."""
+    ours = launcher.rank_environment(0, 1, launcher.free_port())
+    with patch.dict(os.environ, ours), logs.only_to_standard_error():
+        join()
+        try:
+            work()
+        finally:
+            collectives.disconnect()
 
 
 def _describe(error: Exception) -> str:

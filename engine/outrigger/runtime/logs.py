@@ -5,8 +5,9 @@ import io
 import logging
 import logging.handlers
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -78,6 +79,23 @@ def start(rank: int) -> None:
     logging.getLogger().addHandler(_relay)
     logging.captureWarnings(True)
     sys.stdout = _Chatter()
+
+
+@contextmanager
+def only_to_standard_error() -> Iterator[None]:
+    """In place of `start`, for a command whose standard output is its result."""
+    ours, handler = logging.getLogger("outrigger"), _Terminal(logging.INFO)
+    before = console.file, ours.level
+    console.file = sys.stderr
+    ours.setLevel(logging.DEBUG)
+    ours.addHandler(handler)
+    try:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        ours.removeHandler(handler)
+        ours.setLevel(before[1])
+        console.file = before[0]
 
 
 @contextmanager

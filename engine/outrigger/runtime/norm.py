@@ -75,7 +75,11 @@ def replace_norms(module: nn.Module, sync: Sync) -> None:
     """Every rank calls this with the same `sync`."""
     if sync:
         collectives.group(sync)  # all ranks make the groups together, even one that is alone
-        sync = sync if collectives.size(sync) > 1 else False
+        # A rank that is alone on its host still runs the others' code, in the same order.
+        spans = collectives.world_size() > (
+            1 if sync == "job" else len(collectives.ranks_by_host())
+        )
+        sync = sync if spans else False
     for parent in list(module.modules()):
         for name, child in parent.named_children():
             if isinstance(child, _BatchNorm):

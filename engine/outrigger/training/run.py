@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from outrigger.data.order import Order
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
 from outrigger.models.sources import load_pretrained
-from outrigger.runtime import collectives, job, logs
+from outrigger.runtime import collectives, job, logs, watchdog
 from outrigger.runtime.config import Placement, place
 from outrigger.runtime.stopping import EXPLANATIONS
 from outrigger.settings import Settings
@@ -71,7 +72,8 @@ def train(settings: Settings) -> None:
         start = _load_weights(method, checkpoint)
         monitor = KnnMonitor(method, data, length) if settings.val_data else None
         if monitor:
-            agreement.check_same("--val-data", {"fingerprint": monitor.queries[0].fingerprint()})
+            facts = {"fingerprint": monitor.queries[0].fingerprint(), "kNN": monitor.describe()}
+            agreement.check_same("--val-data", facts)
         trainer = Trainer(method, placement, length)
         stack.enter_context(closing(trainer.engine))
         if checkpoint:
@@ -80,8 +82,9 @@ def train(settings: Settings) -> None:
         collectives.barrier()  # no rank has found a mistake, so the folder may now change
         saver = Saver(trainer, identity)
         if checkpoint and not run_folder.is_inside(checkpoint, settings.output_dir):
-            saver.save(steps.start)  # or `--resume auto` would find nothing, and start from 0
-            saver.finish()
+            with watchdog.expecting_progress(settings.timeout):
+                saver.save(steps.start)  # or `--resume auto` would find nothing, and start from 0
+                saver.finish()
         if rank == 0:
             run_folder.begin(settings, placement.config, checkpoint)
         stack.enter_context(logs.writing_to(settings.output_dir / run_folder.LOG, rank))
@@ -116,10 +119,12 @@ def _enter_folder(settings: Settings, stack: ExitStack) -> Checkpoint | None:
     if collectives.rank() == 0:
         mark = stack.enter_context(run_folder.claimed(settings.output_dir))
         checkpoint = run_folder.starting_point(settings.output_dir, settings.resume)
-    mark, checkpoint = collectives.from_first_rank((mark, checkpoint))
+    # Each host may reach the same folders by paths of its own.
+    origin = run_folder.origin(settings.output_dir, settings.resume)
+    mark, checkpoint, first = collectives.from_first_rank((mark, checkpoint, origin))
     if collectives.rank() != 0:
         run_folder.check_shared(settings.output_dir, mark)
-    return checkpoint
+    return checkpoint and replace(checkpoint, path=origin / checkpoint.path.relative_to(first))
 
 
 def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:

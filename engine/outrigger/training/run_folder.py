@@ -23,8 +23,8 @@ from outrigger.checkpoint import (
 )
 from outrigger.recipes import to_yaml
 from outrigger.settings import Settings
+from outrigger_data.durable import write_whole
 from outrigger_data.errors import UserError
-from outrigger_data.writer import write_durably
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ def starting_point(folder: Path, resume: str | None) -> Checkpoint | None:
             f"--resume {path} is a file, and Outrigger's checkpoints are folders. To start from "
             f"the weights in another program's checkpoint, use `--pretrained {path}`"
         )
-    checkpoint = find_checkpoint(path.parent if path.is_file() else path)
+    checkpoint = find_checkpoint(origin(folder, resume))
     if checkpoint is None:
         raise UserError(f"--resume {path} is neither a checkpoint nor a run folder")
     if holds_run and not is_inside(checkpoint, folder):
@@ -123,6 +123,12 @@ def starting_point(folder: Path, resume: str | None) -> Checkpoint | None:
             f"{folder} already holds a run, and {path} is not part of it; use another --output-dir"
         )
     return checkpoint
+
+
+def origin(folder: Path, resume: str | None) -> Path:
+    """Return the folder that holds the starting point, as this rank reaches it."""
+    path = folder if resume in (None, "auto") else Path(str(resume))
+    return path.parent if path.is_file() else path
 
 
 def is_inside(checkpoint: Checkpoint, folder: Path) -> bool:
@@ -149,16 +155,16 @@ def begin(settings: Settings, ds_config: dict[str, Any], checkpoint: Checkpoint 
     """Make the folder say what is true at the first step, and nothing of any later one."""
     folder, step = settings.output_dir, checkpoint.step if checkpoint else 0
     # A checkpoint that lies in a run brings that run's history with it.
-    origin = checkpoint.path.absolute().parent if checkpoint else None
-    history = origin.parent if origin and origin.name == "checkpoints" else None
+    around = checkpoint.path.absolute().parent if checkpoint else None
+    history = around.parent if around and around.name == "checkpoints" else None
     for name in (METRICS, KNN):
         lines = b"".join(_lines_up_to(step, history and history / name))
         if lines or name == METRICS:
-            _replace(folder / name, lines)
+            write_whole(folder / name, lines)
         else:
             (folder / name).unlink(missing_ok=True)
-    _replace(folder / CONFIG, to_yaml(settings).encode())
-    _replace(folder / DS_CONFIG, (json.dumps(ds_config, indent=2) + "\n").encode())
+    write_whole(folder / CONFIG, to_yaml(settings).encode())
+    write_whole(folder / DS_CONFIG, (json.dumps(ds_config, indent=2) + "\n").encode())
 
     for partial in (folder / "checkpoints").glob(".step-*.partial"):
         discard(partial)
@@ -188,17 +194,3 @@ def discard(folder: Path) -> None:
             shutil.rmtree(folder.rename(folder.with_name(f".step-old-{uuid.uuid4().hex}.partial")))
     except OSError as error:
         log.warning("%s could not be deleted: %s", folder, error)
-
-
-def _replace(file: Path, data: bytes) -> None:
-    aside = file.with_name(f".{file.name}.partial")
-    write_durably(aside, data)
-    aside.replace(file)
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -18,10 +18,10 @@ from torch import Tensor
 from outrigger.checkpoint import FORMAT, MANIFEST, VERSION, checkpoint_folders
 from outrigger.runtime import collectives, watchdog
 from outrigger.runtime.fragments import in_buckets
-from outrigger.training.run_folder import discard, sync_folder
+from outrigger.training.run_folder import discard
 from outrigger.training.trainer import Trainer
+from outrigger_data.durable import sync_folder, write_durably
 from outrigger_data.errors import UserError
-from outrigger_data.writer import write_durably
 
 log = logging.getLogger(__name__)
 

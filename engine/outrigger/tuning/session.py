@@ -19,8 +19,8 @@ from outrigger.tuning.plan import Plan
 from outrigger.tuning.search import Result
 from outrigger.tuning.space import Candidate, ds_config
 from outrigger.tuning.supervising import DS_CONFIG, REQUEST, OutOfTime, supervise
+from outrigger_data.durable import write_whole
 from outrigger_data.errors import UserError
-from outrigger_data.writer import write_durably
 
 FORMAT, VERSION = "outrigger-trials", 1
 HOSTFILE = "hostfile"
@@ -129,9 +129,7 @@ def _identity(plan: Plan, generated: bool) -> str:
 
 
 def write_json(file: Path, values: Any) -> None:
-    aside = file.with_name(f".{file.name}.partial")
-    write_durably(aside, f"{json.dumps(values, indent=2)}\n".encode())
-    aside.replace(file)
+    write_whole(file, f"{json.dumps(values, indent=2)}\n".encode())
 
 
 def write_results(file: Path, results: list[Result]) -> None:

@@ -1,0 +1,36 @@
+"""Writing files that survive a kill or a power cut."""
+
+import errno
+import os
+import uuid
+from pathlib import Path
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """Reach the disk before a rename does, or a power cut could leave a folder that looks whole."""
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_whole(file: Path, data: bytes) -> Path:
+    """Write so that no reader sees a part, however many processes write the same file."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    aside = file.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        write_durably(aside, data)
+        return aside.replace(file)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # some cannot
+            raise
+    finally:
+        os.close(descriptor)
