@@ -2,12 +2,15 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier
 
+import outrigger
+from jobs import in_fresh_process
 from labelled_sets import COLOURS, tinted, write_model, write_set
 from outrigger.cli import embed as command
 from outrigger_data.errors import UserError
@@ -44,6 +47,22 @@ def test_the_file_holds_timms_features_in_order_with_their_names(ranks, model, t
     normalised = torch.tensor((pixels / 255 - config["mean"]) / config["std"]).float()
     expected = model[1](normalised.permute(0, 3, 1, 2)).detach()
     torch.testing.assert_close(torch.from_numpy(one["features"]), expected)
+
+
+def embed_from_python(words):
+    environment, stdout = dict(os.environ), sys.stdout
+    assert outrigger.main(["embed", *words]) == 0
+    assert outrigger.main(["embed", *words]) == 1  # the file exists
+    assert outrigger.main(["embed", *words, "--overwrite"]) == 0
+    assert (dict(os.environ), sys.stdout) == (environment, stdout)
+    Path("survived").touch()
+
+
+def test_a_program_that_calls_the_command_lives_on_as_it_was(model, tmp_path):
+    words = arguments(model, tmp_path / "f.npz", write_set(tmp_path / "set", 3))
+    in_fresh_process(tmp_path, [{}], embed_from_python, words)
+    assert (tmp_path / "survived").exists()
+    assert (tmp_path / "output").read_text().count("3 x 96 features") == 2
 
 
 def test_unlabelled_sets_are_embedded_together_under_distinct_keys(ranks, model, tmp_path):

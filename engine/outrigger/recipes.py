@@ -35,7 +35,7 @@ def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
     values = {"method": DEFAULT_METHOD, **overridden(from_recipe, flags)}
     method = values["method"] = str(values["method"]).lower()
     if method not in METHODS:
-        raise UserError(f"--method {method} is not one of {', '.join(METHODS)}")
+        raise UserError(f"--method {method} is not one of {', '.join(METHODS)}, or of a --plugin")
 
     def origin(name: str) -> str:
         return f"{name} in {recipe}" if name in from_recipe and name not in flags else flag(name)

@@ -57,7 +57,7 @@ def _add_setting(group: Any, name: str, methods: list[str]) -> None:
     elif get_origin(field.annotation) is list:
         options |= {"nargs": "+", "action": "extend"}
     elif name == "val_data":
-        options["nargs"] = "+"
+        options["nargs"] = "+"  # given again, it replaces
     elif get_origin(field.annotation) is Literal:
         options["metavar"] = "|".join(get_args(field.annotation))
     elif name == "method":

@@ -74,7 +74,11 @@ def resolve(spec: EncoderSpec) -> Call:
     if not spec.arch.startswith("torchvision:"):
         known = list({*ALIASES, *timm.list_models(), *classifiers})
     close = difflib.get_close_matches(spec.arch, known, n=5)
-    hint = f"did you mean {', '.join(close)}?" if close else "see timm.list_models()"
+    hint = (
+        f"did you mean {', '.join(close)}?"
+        if close
+        else "see timm.list_models(), or add a --plugin"
+    )
     raise UserError(f"neither timm nor torchvision has an architecture {spec.arch!r}; {hint}")
 
 

@@ -99,6 +99,10 @@ def run_alone(work: Callable[[], None]) -> None:
         join()
         try:
             work()
+        except RuntimeError as error:
+            if (message := _describe(error)).startswith("error: "):
+                raise UserError(message.removeprefix("error: ")) from error
+            raise
         finally:
             collectives.disconnect()
 
