@@ -1,11 +1,11 @@
 """Try every candidate of a small space, and see how close the tuner's search comes to the best.
 
-    python benchmarks/tuner_search.py [--record [--cpu-time]] [FILE.json]
+    python benchmarks/tuner_search.py [--record] [FILE.json]
 
 Without `--record` it replays the recording that the tests use. A recorded trial is the tuner's own,
 but for two savings: its ranks are forked with the imports done, and it is timed for 1.5 s, not 10.
-`--cpu-time` is for a machine with other work on it: steps are timed by rank 0's CPU clock, which
-leaves out all waiting.
+The space is tried three times over, and each candidate keeps its median trial. With one, the best
+of so many would merely be the luckiest.
 """
 
 import argparse
@@ -15,10 +15,8 @@ import os
 import random
 import sys
 import tempfile
-import time
 from dataclasses import asdict
 from pathlib import Path
-from types import SimpleNamespace
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -35,7 +33,7 @@ from outrigger.tuning.space import ds_config
 from outrigger.tuning.supervising import ANSWER, DS_CONFIG
 from recorded_space import RECORDING, Recording
 
-RANKS = 2
+RANKS, ROUNDS = 2, 3
 FLAGS = (
     "-a test_resnet --cropsize 64 -b 16 --grad-accum 2 --moco-mlp-dim 512 --precision fp32 "
     "--data SHARDS --output-dir RUN"
@@ -70,21 +68,25 @@ def try_one(plan, candidate):
         return Result(candidate, **json.loads((folder / ANSWER).read_text()))
 
 
-def record(file, cpu_time):
-    from outrigger.training import loop, records, run  # noqa: F401
+def record(file):
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (each rank's engine would)
 
-    if cpu_time:
-        loop.time = records.time = SimpleNamespace(perf_counter=time.process_time)
+    import outrigger.training.run  # noqa: F401
+
     measuring.ENOUGH_SECONDS = 1.5
     add_settings(parser := Parser())
     plan = make_plan(parse_settings(parser, FLAGS.split())[0], Hardware(RANKS, False), None)
     # In a random order, so that a drift in the machine's speed favours no kind of candidate.
-    order, lines = random.Random(0).sample(list(plan.estimates), len(plan.estimates)), []
-    for number, candidate in enumerate(order, 1):
-        result = try_one(plan, candidate)
-        print(f"{number}/{len(order)} {candidate}: {result.speed:.1f} images/s", file=sys.stderr)
-        lines.append(json.dumps(asdict(result) | {"predicted": plan.estimates[candidate].peak}))
-    head = {"flags": FLAGS, "ranks": RANKS, "cpu_time": cpu_time, "own": asdict(plan.search.own)}
+    chance, tried = random.Random(0), {candidate: [] for candidate in plan.estimates}
+    for _ in range(ROUNDS):
+        for candidate in chance.sample(list(tried), len(tried)):
+            tried[candidate].append(result := try_one(plan, candidate))
+            print(f"{candidate}: {result.speed:.1f} images/s", file=sys.stderr)
+    medians = [sorted(some, key=lambda r: r.speed)[ROUNDS // 2] for some in tried.values()]
+    lines = [
+        json.dumps(asdict(r) | {"predicted": plan.estimates[r.candidate].peak}) for r in medians
+    ]
+    head = {"flags": FLAGS, "ranks": RANKS, "own": asdict(plan.search.own)}
     trials = ",\n".join(lines)
     file.write_text(f'{json.dumps(head)[:-1]}, "trials": [\n{trials}\n]}}\n')
 
@@ -92,11 +94,12 @@ def record(file, cpu_time):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file", nargs="?", type=Path, default=RECORDING)
-    parser.add_argument("--record", action="store_true", help="takes about 4 minutes of 2 cores")
-    parser.add_argument("--cpu-time", action="store_true")
+    parser.add_argument(
+        "--record", action="store_true", help="takes about 6 minutes of 2 idle cores"
+    )
     options = parser.parse_args()
     if options.record:
-        record(options.file, options.cpu_time)
+        record(options.file)
     recording = Recording.read(options.file)
     print("| Budget, MB | Candidates that fit | Trials | Pick | Share of the best speed |")
     print("|--:|--:|--:|---|--:|")

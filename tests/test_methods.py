@@ -17,7 +17,8 @@ SCHEDULES = json.loads((Path(__file__).parent / "reference" / "schedules.json").
 
 def method(name, **values):
     values |= {"distill": "unused"} if name == "seed" else {}
-    return METHODS[name](METHODS[name].Settings(data="d", output_dir="o", **values), None, None)
+    settings = METHODS[name].Settings(data="d", output_dir="o", **values)
+    return METHODS[name](settings, torch.nn.Identity(), torch.nn.Identity())
 
 
 def column(method, length, name):

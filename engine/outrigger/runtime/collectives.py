@@ -101,7 +101,9 @@ def group(scope: Scope) -> dist.ProcessGroup | None:
 @cache
 def _host_group() -> dist.ProcessGroup:
     members = [ranks for _, ranks in ranks_by_host()]
-    return dist.new_subgroups_by_enumeration(members, timeout=_connection.waiting)[0]
+    own, _ = dist.new_subgroups_by_enumeration(members, timeout=_connection.waiting)
+    assert isinstance(own, dist.ProcessGroup)
+    return own
 
 
 def uses_gpu() -> bool:

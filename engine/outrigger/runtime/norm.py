@@ -117,8 +117,8 @@ class _AcrossRanks(torch.autograd.Function):
     ) -> Tensor:
         ctx.eps, ctx.sync, views = norm.eps, norm.sync, x.chunk(norm.views)
         # The fp32 scratch tensors make the kernel return fp32 statistics for half-precision input.
-        scratch = running_mean.new_zeros(2, len(running_mean))
-        local = [t for v in views for t in torch.batch_norm_update_stats(v, *scratch, 0.0)]
+        one, other = scratch = running_mean.new_zeros(2, len(running_mean))
+        local = [t for v in views for t in torch.batch_norm_update_stats(v, one, other, 0.0)]
         # Means and variances are combined, since sums of squares cancel badly.
         gathered = collectives.all_gather(torch.stack(local), ctx.sync)  # (ranks, 2·views, C)
         between, means = torch.var_mean(gathered[:, 0::2], dim=0, correction=0)

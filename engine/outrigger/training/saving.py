@@ -85,7 +85,7 @@ class Saver:
             store.set(f"{receipts}/{collectives.rank()}", json.dumps(written))
             if collectives.rank() != 0:
                 return
-            keys, files = [f"{receipts}/{rank}" for rank in ranks], {}
+            keys, files = [f"{receipts}/{rank}" for rank in ranks], dict[str, Any]()
             while not store.check(keys):
                 time.sleep(0.02)
             for key in keys:
