@@ -10,6 +10,7 @@ import argparse
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, help="for every case, over all ranks")
     parser.add_argument("--cropsize", type=int, default=224, help="for training; default: 224")
     parser.add_argument("--precision", choices=("auto", "fp16", "bf16", "fp32"), default="auto")
+    parser.add_argument("--method", choices=("mocov3", "semcl", "seed"), help="train only this one")
     parser.add_argument("--compile", action="store_true", help="for Outrigger alone")
     parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)  # its folder and its parts
     arguments = parser.parse_args()
@@ -66,7 +68,8 @@ def as_rank(arguments: argparse.Namespace) -> None:
     photos = choose_photos(arguments.photos or folder / "photos")
     settings = {name: getattr(arguments, name) for name in ("cropsize", "precision", "compile")}
     plan = Plan(folder, photos, arguments.rounds, arguments.batch_size, settings)
-    work = {"training": measure_training, "zero": measure_zero, "update": measure_update_and_save}
+    training = partial(measure_training, only=arguments.method)
+    work = {"training": training, "zero": measure_zero, "update": measure_update_and_save}
     for part in parts:
         work[part](plan)
 

@@ -133,9 +133,11 @@ def compare(plan: Plan, run: Run) -> list[object]:
     ]
 
 
-def measure_training(plan: Plan) -> None:
+def measure_training(plan: Plan, only: str | None = None) -> None:
     rows = []
     for case, arguments in CASES.items():
+        if only not in (None, arguments[0]):
+            continue
         with Run(plan.method(*arguments)) as run:
             rows.append([case, *compare(plan, run)])
     method = (

@@ -42,6 +42,7 @@ FLAGS = (
 
 def as_rank(folder, candidate, environment):
     os.environ |= environment
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # its progress would bury the table
     request = {
         "flags": FLAGS.split(),
         "generated": True,
@@ -95,7 +96,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("file", nargs="?", type=Path, default=RECORDING)
     parser.add_argument(
-        "--record", action="store_true", help="takes about 6 minutes of 2 idle cores"
+        "--record", action="store_true", help="takes about 8 minutes of 2 idle cores"
     )
     options = parser.parse_args()
     if options.record:

@@ -56,11 +56,6 @@ def test_on_a_recorded_space_a_third_of_the_trials_find_a_config_that_fits():
         assert trials <= len(recording.results) / 3
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="recorded on a busy machine, where like configs differ by 12%; see docs/tuning.md",
-)
 def test_on_a_recorded_space_the_pick_is_within_5_percent_of_the_best():
     recording = Recording.read()
     for limit in recording.limits():
