@@ -47,3 +47,10 @@ def test_half_precision_is_the_exact_result_rounded_once(kind, dtype):
     expected = copy.deepcopy(layer).double()(x.double()).to(dtype)
     use_cpu_layers(layer)
     torch.testing.assert_close(layer(x), expected)
+
+
+def test_the_layers_compile_into_one_graph_in_half_precision():
+    convolutions = nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 6, 3)
+    use_cpu_layers(layers := nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(6, 2)).bfloat16())
+    x = torch.randn(3, 4, 7, 7).bfloat16()
+    assert torch.equal(torch.compile(layers, fullgraph=True, backend="eager")(x), layers(x))

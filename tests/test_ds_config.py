@@ -72,7 +72,7 @@ def test_comments_a_bom_and_trailing_commas_change_nothing(placed):
 def test_precision_is_the_flags_then_the_files_then_the_devices(
     placed, monkeypatch, config, asked, device, native, expected
 ):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr("outrigger.runtime.cpu_layers._HAS_BF16", native)
     placement = placed(config, device, precision=asked)
     assert placement.precision == expected
     for half in ("fp16", "bf16"):

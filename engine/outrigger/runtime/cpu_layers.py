@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()  # asked once, since the compiler cannot trace it
+
 
 def is_native(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for a precision."""
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-    )
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and _HAS_BF16)
 
 
 def use_cpu_layers(network: nn.Module) -> None:
