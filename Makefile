@@ -9,7 +9,7 @@ demo: $(INSTALLED)
 	$(BIN)/outrigger demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu

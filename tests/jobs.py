@@ -64,14 +64,18 @@ def be_process(folder, environment, work, *arguments):
     work(*arguments)
 
 
-def start_process(folder, environment, work, *arguments):
+def fork(target, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
-    process = context.Process(target=be_process, args=(folder, environment, work, *arguments))
+    process = context.Process(target=target, args=arguments)
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     with mock.patch.dict(os.environ, PYTHONPATH=path.rstrip(os.pathsep)):
         process.start()
     return process
+
+
+def start_process(folder, environment, work, *arguments):
+    return fork(be_process, folder, environment, work, *arguments)
 
 
 def in_fresh_process(folder, environments, work, *arguments, seconds=200):

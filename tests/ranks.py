@@ -37,6 +37,7 @@ class Ranks:
         self.processes, self.connections = [], []
 
     def start(self):
+        from jobs import fork
         from outrigger.runtime.launcher import free_port, rank_environment
 
         context, port = multiprocessing.get_context("spawn"), free_port()
@@ -44,8 +45,12 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             environment = rank_environment(rank, self.size, port) | shared
-            self.processes.append(context.Process(target=start_rank, args=(theirs, environment)))
-            self.processes[-1].start()
+            if self.accelerator == "cpu":
+                self.processes.append(fork(start_rank, theirs, environment))
+            else:  # DeepSpeed chooses its accelerator when it is imported
+                spawned = context.Process(target=start_rank, args=(theirs, environment))
+                self.processes.append(spawned)
+                spawned.start()
             self.connections.append(ours)
             theirs.close()
 
