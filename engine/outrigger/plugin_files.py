@@ -75,8 +75,10 @@ def _import(source: str) -> None:
         return
     name = f"outrigger_plugin_{len(sys.modules)}"
     spec = importlib.util.spec_from_file_location(name, file)
-    if not file.is_file() or spec is None or spec.loader is None:
+    if not file.is_file():
         raise UserError(f"{FLAG} {file} is not a Python file")
+    if spec is None or spec.loader is None:
+        raise UserError(f"{FLAG} {file} cannot be imported: its name has to end in .py")
     sys.path.append(str(file.parent))  # for the modules beside it
     usual = file.stem.isidentifier() and importlib.util.find_spec(file.stem)
     if usual and usual.origin == source:
