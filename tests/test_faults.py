@@ -142,6 +142,23 @@ def test_a_killed_rank_ends_a_peer_that_no_collective_would_wake(start, killed):
     assert "in read_a_dead_disk" in job.log()
 
 
+def meet_briefly():
+    from outrigger.runtime import job
+
+    job.MEETING_SECONDS = 0
+
+
+@pytest.mark.parametrize("started", [0, 1])
+def test_a_host_that_never_starts_ends_the_other(tmp_path, data, started):
+    alone = [on_hosts(1, 1)[started]]
+    with Job(tmp_path, alone, "--data", data, "--timeout", 1, prepare=meet_briefly) as job:
+        codes, output = job.finish(30)
+    assert codes == [1]
+    (message,) = re.findall(r"^error: (.*)", output, re.MULTILINE)
+    assert message.startswith("the ranks could not meet at 127.0.0.1:")
+    assert "Traceback" not in output
+
+
 def test_a_killed_worker_ends_the_job(start):
     with start(*FOREVER) as job:
         wait_for_steps(job.run, 1)
