@@ -15,8 +15,8 @@ from rich.filesize import decimal
 
 from outrigger_data.access import Access
 from outrigger_data.cache import Copy, NoRoom, key_of
-from outrigger_data.conversion import printable, some
-from outrigger_data.errors import UserError
+from outrigger_data.conversion import printable
+from outrigger_data.errors import UserError, some
 from outrigger_data.index import OFFSETS_VERSION
 from outrigger_data.listings import VERSION, Listing
 from outrigger_data.scanning import MOST_CLASSES, DamagedTar, Unusable, scan

@@ -28,10 +28,6 @@ class Skip(Exception):
         return printable(f"{self.source}: {self.cause}: {self.detail}")
 
 
-def some(items: Sequence[str], separator: str = ", ") -> str:
-    return separator.join(items[:10]) + (f", and {len(items) - 10:,} more" if items[10:] else "")
-
-
 def printable(name: str | Path) -> str:
     """Spell the bytes of a file name that are not UTF-8 as `\\xe9`, for JSON and terminals."""
     return str(name).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")

@@ -10,8 +10,7 @@ from typing import Any, get_type_hints
 
 from outrigger_data.access import Access
 from outrigger_data.cache import key_of
-from outrigger_data.conversion import some
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 from outrigger_data.index import IMAGES_PER_SAMPLE, Shard
 from outrigger_data.patterns import describe
 from outrigger_data.stores import File, Local, Missing

@@ -20,6 +20,9 @@ FORMAT = "outrigger-checkpoint"
 VERSION = 1
 MANIFEST = "checkpoint.json"
 
+FILE_ELEMENTS = 1 << 24
+"""A file holds about 64 MB, so that a large model spreads over many writers."""
+
 
 class DamagedCheckpoint(UserError):
     """A file of the checkpoint is missing, or is not what was written."""

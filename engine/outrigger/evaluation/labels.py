@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outrigger.data.dataset import Dataset
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 from outrigger_data.index import NO_LABEL
 from outrigger_data.shard_sets import renumbering, union
 
@@ -96,5 +96,4 @@ def warn_of_overlap(train: Dataset, val: Dataset) -> None:
 
 
 def _listing(names: list[str]) -> str:
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return ", ".join(map(repr, names[:5])) + more
+    return some([repr(name) for name in names], most=5)

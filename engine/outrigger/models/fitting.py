@@ -14,7 +14,7 @@ from outrigger.models.encoders import REFUSALS, Encoder, encoder_from_spec
 from outrigger.models.spec import EncoderSpec
 from outrigger.models.weight_files import Tensors
 from outrigger.models.weights import Weights
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 
 CLASSIFIER = re.compile(r"(fc|head|head\.fc|heads\.head|classifier(\.\d+)?)\.(weight|bias)")
 POSITIONS = re.compile(r"pos_embed|relative_position_bias_table|rel_pos|attention_biases")
@@ -39,7 +39,7 @@ def differences(module: nn.Module, tensors: Tensors) -> str:
         ],
         "not finite": [k for k, v in theirs.items() if not (v.is_meta or v.isfinite().all())],
     }
-    return "; ".join(f"{title}: {layouts.listing(keys)}" for title, keys in groups.items() if keys)
+    return "; ".join(f"{title}: {some(keys)}" for title, keys in groups.items() if keys)
 
 
 def put(module: nn.Module, tensors: Tensors) -> None:
@@ -84,7 +84,7 @@ def stored_spec(weights: Weights, arch: str | None) -> EncoderSpec:
     if weights.spec and not (arch and weights.guessed):
         return weights.spec
     if arch is None:
-        keys = layouts.listing(list(layouts.part(weights.student, "encoder.")))
+        keys = some(list(layouts.part(weights.student, "encoder.")))
         raise UserError(
             f"the keys of {weights.name} ({keys}) do not show its architecture; "
             "name it with -a, or a teacher's with -k"

@@ -9,7 +9,7 @@ import torch
 from outrigger.models.architectures import SWAV_WIDTHS, fixed_positions
 from outrigger.models.spec import EncoderSpec
 from outrigger.models.weight_files import Tensors
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,6 @@ def part(tensors: Tensors, prefix: str) -> Tensors:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def listing(keys: list[str]) -> str:
-    more = f" and {len(keys) - 8} more" if len(keys) > 8 else ""
-    return ", ".join(keys[:8]) + more
-
-
 def split(tensors: Tensors, name: str) -> tuple[Layout, Tensors, Tensors]:
     """Return the layout, the student and the teacher, with keys as a `Network` has them."""
     # DistributedDataParallel and torch.compile each leave a prefix.
@@ -99,7 +94,7 @@ def split(tensors: Tensors, name: str) -> tuple[Layout, Tensors, Tensors]:
             strays.append(key)
     if strays:
         raise UserError(
-            f"{name} looks like a {layout.name}, which has no {listing(strays)}; "
+            f"{name} looks like a {layout.name}, which has no {some(strays)}; "
             "save the encoder's state dict on its own"
         )
     if layout is SEED and not resnet_name(part(student, "encoder.")):

@@ -14,6 +14,7 @@ from torch import Tensor
 from outrigger.runtime import environment
 from outrigger.runtime.meeting import meet
 from outrigger.runtime.stopwatch import waiting_for_others
+from outrigger_data.errors import some
 
 T = TypeVar("T")
 
@@ -89,8 +90,7 @@ def name(rank: int) -> str:
 
 
 def names(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - MOST_NAMED} more" if len(ranks) > MOST_NAMED else ""
-    return ", ".join(map(name, ranks[:MOST_NAMED])) + more
+    return some([name(rank) for rank in ranks], most=MOST_NAMED)
 
 
 def group(scope: Scope) -> dist.ProcessGroup | None:

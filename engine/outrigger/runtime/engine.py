@@ -17,15 +17,12 @@ from torch import Tensor
 from outrigger.models.network import Network
 from outrigger.runtime import collectives, watchdog
 from outrigger.runtime.config import Placement
-from outrigger.runtime.fragments import gather_partitioned, in_buckets, locate
+from outrigger.runtime.fragments import GATHER_ELEMENTS, gather_partitioned, in_buckets, locate
 from outrigger.runtime.norm import BatchNorm, recomputing
 from outrigger.runtime.optimizers import OPTIMIZERS, squared_norms
 from outrigger.runtime.precision import join_views, prepare
 from outrigger.settings import Settings
 from outrigger_data.errors import UserError
-
-GATHER_ELEMENTS = 1 << 25
-"""The most of a ZeRO-3 student that is made whole at once for the teacher."""
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

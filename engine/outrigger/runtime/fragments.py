@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 from outrigger.runtime import collectives
 
+GATHER_ELEMENTS = 1 << 25
+"""The most of a ZeRO-3 student that is made whole at once for the teacher."""
+
 
 @dataclass(frozen=True, eq=False)
 class Fragment:

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from outrigger.checkpoint import FORMAT, MANIFEST, VERSION, checkpoint_folders
+from outrigger.checkpoint import FILE_ELEMENTS, FORMAT, MANIFEST, VERSION, checkpoint_folders
 from outrigger.runtime import collectives, watchdog
 from outrigger.runtime.fragments import in_buckets
 from outrigger.training.run_folder import discard
@@ -24,9 +24,6 @@ from outrigger_data.durable import sync_folder, write_durably
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
-
-FILE_ELEMENTS = 1 << 24
-"""A file holds about 64 MB, so that a large model spreads over many writers."""
 
 DEFAULT_INTERVAL_SECONDS = 30 * 60
 

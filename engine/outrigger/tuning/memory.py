@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from outrigger.checkpoint import FILE_ELEMENTS
+from outrigger.runtime.fragments import GATHER_ELEMENTS
 from outrigger.runtime.optimizers import OPTIMIZERS
 from outrigger.settings import Settings
 from outrigger.tuning.space import DEEPSPEED_BUCKET, Candidate, ds_config
@@ -20,10 +22,6 @@ HEAP_DRIFT = 0.05
 
 CPU_LOSS_BYTES = 8_000_000
 """The trace sees a queue in a GPU's blocks. A CPU's are far smaller."""
-
-# As in training/saving.py and runtime/engine.py, which would bring DeepSpeed's import with them.
-CHECKPOINT_FILE_BYTES = 1 << 26
-GATHER_ELEMENTS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -143,7 +141,7 @@ class MemoryModel:
         """A checkpoint and the kNN score's encoder wait in the host's memory."""
         load, states = self.workload, len(OPTIMIZERS[self.settings.optimizer].state_keys)
         saved = 4 * (sum(load.trained) * (1 + states) + load.teacher * load.teacher_moves)
-        file = min(max(CHECKPOINT_FILE_BYTES, 4 * max(load.trained)), 4 * sum(load.trained))
+        file = min(max(4 * FILE_ELEMENTS, 4 * max(load.trained)), 4 * sum(load.trained))
         saving = saved // self.ranks + load.state + 2 * file
         scoring = 4 * load.encoder * bool(self.settings.val_data)
         return saving + scoring
