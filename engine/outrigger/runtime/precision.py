@@ -21,7 +21,11 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync) -> dict[str, Te
     network.to(collectives.device()).to(memory_format=torch.contiguous_format)
     # Hosts with different CPUs draw slightly different weights from one seed.
     collectives.copy_from_first_rank(network.state_dict().values())
+    return cast(network, dtype)
 
+
+def cast(network: Network, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Make `network` compute in `dtype`, and return the fp32 originals by name."""
     # DeepSpeed casts no buffer, but an fp32 mask or table would promote the activations that it
     # meets. Running statistics stay fp32.
     constants = [

@@ -19,7 +19,7 @@ from outrigger.models.encoders import Encoder, enable_activation_checkpointing, 
 from outrigger.models.network import Network
 from outrigger.runtime.cpu_layers import use_cpu_layers
 from outrigger.runtime.norm import replace_norms
-from outrigger.runtime.precision import join_views
+from outrigger.runtime.precision import cast, join_views
 from outrigger.settings import Settings
 from outrigger.tuning.ledger import ROWS, Ledger, Timeline
 from outrigger_data.errors import UserError
@@ -121,11 +121,7 @@ def _as_in_a_run(network: Network, dtype: torch.dtype, on_gpu: bool) -> None:
     replace_norms(network, False)
     if not on_gpu:
         use_cpu_layers(network)
-    for part in network.children():
-        for name, tensor in (*part.named_parameters(), *part.named_buffers()):
-            if tensor.is_floating_point() and "running_" not in name:
-                tensor.data = tensor.data.to(dtype)
-    network.compute_dtype = dtype
+    cast(network, dtype)
 
 
 def _encoder_of(network: Network) -> Encoder:
