@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -49,6 +50,11 @@ def _respell(error: UnicodeError) -> tuple[bytes, int]:
 
 
 codecs.register_error(RESPELL, _respell)
+
+
+def as_text(word: object) -> str:
+    """Return a path or a number as a word of a command line."""
+    return os.fsdecode(word) if isinstance(word, bytes | os.PathLike) else str(word)
 
 
 def printable(name: str | Path) -> str:

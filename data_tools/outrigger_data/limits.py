@@ -1,6 +1,8 @@
 """The most that an input may ask for. Each is far above any real use; see docs/limits.md."""
 
 MOST_SHARDS = 1_000_000
+MOST_SHARDS_AN_EPOCH = 10_000_000
+"""Counting each repeat."""
 MOST_MISSING = 1000
 """With more missing, the other shards of a pattern are not looked for. It may name a million."""
 MOST_NAME_CHARACTERS = 256_000_000
@@ -14,6 +16,10 @@ MOST_DIGITS = 1000
 
 LARGEST_MEMBER = 16 << 30
 LARGEST_IMAGE = 1 << 30
+LARGEST_SEGMENT = 2 << 30
+"""Of a TIFF's strip or tile, once decoded."""
+LARGEST_WHOLE_SCENE = 250_000_000
+"""Pixels of a deep PNG or JPEG 2000 file under `--tile`. Unlike a TIFF, it is decoded whole."""
 LARGEST_JSON_FIELD = 64 << 20
 LARGEST_EXTENDED_HEADER = 1 << 20
 LONGEST_MEMBER_NAME = 4096

@@ -62,10 +62,12 @@ class TerminalObserver(Observer):
 
     def track(self, items: Iterable[Item], total: int | None, stage: str) -> Iterator[Item]:
         task = self._progress.add_task(stage, total=total)
-        for item in items:
-            yield item
-            self._progress.advance(task)
-        self._progress.remove_task(task)
+        try:
+            for item in items:
+                yield item
+                self._progress.advance(task)
+        finally:
+            self._progress.remove_task(task)
 
     def skipped(self, skip: Skip) -> None:
         self._console.print(escaped(f"skipped {skip}"))
@@ -100,6 +102,8 @@ def print_dataset(index: Index | ShardSet, more: Iterable[tuple[str, str]] = ())
     if index.classes:
         names = ", ".join(index.classes[:10]) + (", ..." if len(index.classes) > 10 else "")
         table.add_row("classes", f"{len(index.classes):,}: {escaped(names)}")
+    if index.scaling:
+        table.add_row("scaling", str(index.scaling))
     for name, value in more:
         table.add_row(name, escaped(value))
     console = plain_console()

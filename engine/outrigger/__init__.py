@@ -1,8 +1,6 @@
-"""Pretrain image encoders without labels, on DeepSpeed, from WebDataset shards.
+"""Pretrain image encoders without labels, on DeepSpeed, from WebDataset shards."""
 
-The public Python API is `main` and `outrigger.plugin`. Every other module is internal.
-"""
-
+from outrigger.api.sharding import shard
 from outrigger.cli.main import main
 
-__all__ = ["main"]
+__all__ = ["main", "shard"]

@@ -3,6 +3,7 @@
 import multiprocessing
 import shutil
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
 from outrigger.data.loader_workers import in_workers, pixel_buffer
-from outrigger.data.sample_order import Order
 from outrigger.methods.registry import default_views
 from outrigger_data.errors import UserError
 from support.sample_data import write_images
@@ -20,12 +20,12 @@ from support.sample_data import write_images
 CPU = torch.device("cpu")
 
 
-def load(folders, layout, steps, workers=0, method="mocov3"):
+def load(folders, layout, steps, workers=0, method="mocov3", repeats=None):
     """Return each step's keys, views and substitutes, put together from all of the ranks."""
-    data, views = Dataset(folders), default_views(method, 16)
+    data, views = Dataset(folders, repeats=repeats), default_views(method, 16)
     shares = []
     for rank in range(layout.ranks):
-        loader = Loader(data, Order(data.shard_sizes, layout.effective, 5), views, layout, rank)
+        loader = Loader(data, data.order(layout.effective, 5), views, layout, rank)
         with loader.batches(steps, workers, CPU) as batches:
             shares.append(list(batches))
     places = layout.in_batch_order(torch.arange(layout.effective).view(layout.ranks, -1))
@@ -62,6 +62,18 @@ def test_a_sample_gets_new_views_in_each_epoch(tmp_path):
     for key, views in zip(*first[:2], strict=True):
         assert not torch.equal(views, second[1][second[0].index(key)])
         assert not torch.equal(views[0], views[1])
+
+
+def test_a_mix_has_each_sample_as_often_as_asked_with_new_views_on_any_ranks(tmp_path):
+    folders = [write_images(tmp_path / name, [size]) for name, size in (("a", 24), ("b", 2))]
+    alone = load(folders, BatchLayout(6, 1, 1), range(8), repeats=[0.25, 9])
+    spread = load(folders, BatchLayout(2, 1, 3), range(3, 8), repeats=[0.25, 9])
+    for (keys, pixels, _), expected in zip(spread, alone[3:], strict=True):
+        assert keys == expected[0] and torch.equal(pixels, expected[1])
+    first, second = (Counter(k for step in alone[n : n + 4] for k in step[0]) for n in (0, 4))
+    assert sorted(first.values()) == sorted(second.values()) == [1] * 6 + [9, 9]
+    assert first.keys() & second.keys() == {"1/000000000", "1/000000001"}
+    assert len({views.numpy().tobytes() for step in alone for views in step[1]}) == 48
 
 
 def test_a_union_has_every_sample_of_each_set_under_its_own_key(tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outrigger.data.batch_layout import BatchLayout
+from outrigger.data.repeats import Repeat
 from outrigger.data.sample_order import WINDOW, Order
 from outrigger_data.errors import UserError
 
@@ -30,6 +31,32 @@ def test_an_epoch_takes_each_sample_at_most_once_and_leaves_less_than_a_batch(or
     taken = epoch(order, number).ravel().tolist()
     assert len(set(taken)) == len(taken) > order.samples - order.batch
     assert set(taken) <= set(range(order.samples))
+
+
+SETS = st.tuples(
+    st.lists(st.integers(1, 30), min_size=1, max_size=4),
+    st.sampled_from([0.1, 0.5, 0.7, 1, 2.5, 9]),
+)
+
+
+@given(st.lists(SETS, min_size=1, max_size=3), st.integers(0, 10**6))
+def test_a_mix_holds_each_sample_as_asked_and_a_fraction_goes_round_them_all(sets, start):
+    sets = [([30], 1), *sets]
+    sizes = [size for own, _ in sets for size in own]
+    order = Order(sizes, 1, start, [Repeat(len(own), times) for own, times in sets])
+    draws = [order._drawn(order._epoch(start + n), np.arange(order.samples)) for n in range(15)]
+    assert all(len(set(one)) == len(one) for one in draws)
+    counts = np.stack([np.bincount(one % order.stored, minlength=order.stored) for one in draws])
+    parts = np.split(counts, np.cumsum([sum(own) for own, _ in sets])[:-1], axis=1)
+    for (own, times), part in zip(sets, parts, strict=True):
+        assert set(part.ravel()) <= {int(times), np.ceil(times)}
+        assert set(part.sum(axis=1)) == {round(times * sum(own))}
+        assert np.ptp(part.cumsum(axis=0), axis=1).max() <= 1
+
+
+def test_a_mixs_order_never_changes():
+    order = Order([100, 7, 1], 4, 3, [Repeat(2, 0.5), Repeat(1, 9)])
+    assert order.draws(20, range(4)).tolist() == [70, 431, 53, 78]
 
 
 @given(orders(), st.integers(0, 1000))

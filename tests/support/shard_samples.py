@@ -7,6 +7,7 @@ import numpy as np
 import webdataset
 from PIL import Image
 
+from outrigger_data.images.decoding import EXTENSIONS, decode
 from outrigger_data.shards.index import read_index
 from outrigger_data.shards.writer import Sample
 
@@ -42,3 +43,17 @@ def contents(folder):
 def samples(count, first=0):
     for n in range(first, first + count):
         yield Sample((encoded(noise(n, (12 + n, 30))),), ("png",), n % 3 or None, f"a.{n}.png")
+
+
+def seen(folder):
+    """Return each sample's pixels as the encoder's loader decodes them, by source."""
+    images = {}
+    for sample in stock_samples(folder):
+        field = next(name for name in EXTENSIONS.values() if name in sample)
+        images[sample["source"]] = decode(sample[field])
+    return images
+
+
+def labels_by_source(folder):
+    classes = read_index(folder).classes
+    return {s["source"]: "cls" in s and classes[int(s["cls"])] for s in stock_samples(folder)}

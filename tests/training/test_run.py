@@ -7,8 +7,10 @@ import shutil
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 
+import outrigger
 from outrigger.checkpoint.format import checkpoint_folders
 from outrigger_data.errors import UserError
 from support.harness import STAGES, Result, write_config
@@ -82,6 +84,37 @@ def test_a_run_resumes_on_other_ranks_and_stages(run, method):
     run("moved", 2, "zero3", method, stop_after=2)
     run("moved", 1, "zero0", method, stop_after=3, resume="auto")
     assert_close(run("moved", 2, "zero2", method, resume="auto"), unbroken)
+
+
+def test_a_mix_keeps_its_keys_on_other_ranks_and_across_a_resume(run, data, tmp_path):
+    small = write_images(tmp_path / "small", [4])
+    values = {"data": [data["images"], small], "data_repeats": [0.5, 3], "log_keys": True}
+    unbroken = run("unbroken", 1, **values)
+    run("moved", 3, stop_after=2, **values)
+    assert run("moved", 1, resume="auto", **values).column("keys") == unbroken.column("keys")
+    assert unbroken.column("epoch") == [1, 1, 1, 2, 2, 2]
+    shares = f"66.7% {data['images']} (48 × 0.5); 33.3% {small} (4 × 3)"
+    assert shares in (tmp_path / "moved/train.log").read_text()
+    with pytest.raises(UserError, match=r"--data-repeats was \[0.5, 3.0\] and is now None"):
+        run("moved", resume="auto", **values | {"data_repeats": [1, 1]})
+    with pytest.raises(UserError, match="--data names 2 and --data-repeats has 1"):
+        run("short", **values | {"data_repeats": 2})
+    with pytest.raises(UserError, match="takes none of the 4 samples"):
+        run("none", **values | {"data_repeats": [1, 0.01]})
+
+
+def test_the_range_and_bands_travel_from_the_shards_into_the_export(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    for n, values in enumerate(np.random.default_rng(0).integers(0, 4000, (12, 20, 20, 5), "u2")):
+        tifffile.imwrite(tmp_path / f"in/{n}.tif", values, planarconfig="contig")
+    shards = outrigger.shard(tmp_path / "in", tmp_path / "shards", bands=(5, 1, 2), range=(9, 3000))
+    run("run", data=shards.path, iters=1, arch="test_resnet")
+    assert outrigger.main(["export", tmp_path / "run", tmp_path / "export"]) == 0
+    assert "bands 5 1 2; range 9 to 3000" in (tmp_path / "export/README.md").read_text()
+    again = outrigger.shard(tmp_path / "in", tmp_path / "again", range_from=tmp_path / "export")
+    assert again.scaling == {"bands": [5, 1, 2], "range": [[9, 3000]] * 3, "nodata": None}
+    drawn = ["visualize", tmp_path / "export", tmp_path / "in/0.tif", "--pca", "--cropsize", 64]
+    assert outrigger.main([*drawn, "--output-dir", tmp_path]) == 0
 
 
 def test_a_queue_of_100_with_a_batch_of_32_survives_other_ranks(run, teacher):

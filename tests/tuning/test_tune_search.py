@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from outrigger.methods.recipes import resolve
 from outrigger.runtime.zero.ds_config import place, read_config
-from outrigger.settings.definitions import DS_CONFIGS
+from outrigger.settings.value_types import DS_CONFIGS
 from outrigger.tuning import search_space
 from outrigger.tuning.search import Result, Search
 from outrigger.tuning.search_folder import write_json

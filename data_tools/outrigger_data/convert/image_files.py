@@ -1,21 +1,45 @@
 """The user's image files: finding them, reading them, and the bytes that go in a shard."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from PIL import Image
 
 from outrigger_data.images import decoding
+from outrigger_data.images.photos import LOSSY, Photo, read_photo
+from outrigger_data.images.scaling import Scaling, UnclearBands
 from outrigger_data.progress import Skip
 
 # HEIC and JPEG XL cannot be read, but they are images: they are listed as skipped, not passed over.
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp"}
     | {".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif", ".heic", ".heif", ".jxl"}
+    | {".btf", ".tf8", ".gtiff", ".geotiff", ".svs", ".ndpi", ".qptiff"}  # all of them TIFF
 )
+# Thumbnails and metadata that macOS archives and Synology servers leave among the photos.
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 JPEG_QUALITY = 95
+UNCLEAR_BANDS = "unclear bands"
+
+Content = Path | bytes | Callable[[], bytes]
+"""An image's file, or a way for a worker to get it."""
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What is done to each image on its way into a shard."""
+
+    resize: int | None = None
+    scaling: Scaling = field(default_factory=Scaling)
+
+
+class Stored(NamedTuple):
+    data: bytes
+    extension: str
 
 
 def is_image_name(name: str) -> bool:
@@ -27,6 +51,8 @@ def is_image_name(name: str) -> bool:
 def skip_if_unreadable(source: str, what: str = "image") -> Iterator[None]:
     try:
         yield
+    except UnclearBands as error:
+        raise Skip(source, UNCLEAR_BANDS, str(error)) from None
     except decoding.UnreadableImage as error:
         raise Skip(source, f"unreadable {what}", str(error)) from None
     except FileNotFoundError:
@@ -35,25 +61,34 @@ def skip_if_unreadable(source: str, what: str = "image") -> Iterator[None]:
         raise Skip(source, f"unreadable {what}", error.strerror or str(error)) from None
 
 
-def read_file(path: Path) -> bytes:
-    if path.exists() and not path.is_file():  # reading a named pipe would hang
+def open_file(content: Content) -> IO[bytes]:
+    if not isinstance(content, Path):
+        return io.BytesIO(content if isinstance(content, bytes) else content())
+    if content.exists() and not content.is_file():  # reading a named pipe would hang
         raise decoding.UnreadableImage("not a regular file")
-    return path.read_bytes()
+    return content.open("rb")
 
 
-def for_shard(data: bytes, resize: int | None) -> tuple[bytes, str, tuple[int, int]]:
-    """Return the bytes to store, their extension, and the original's upright (width, height).
+def read_file(content: Content) -> bytes:
+    with open_file(content) as stream:
+        return stream.read()
 
-    The image is decoded in full, to prove that training can. Its bytes change only if it shrinks.
-    """
-    stored = decoding.load(data)
-    extension = decoding.extension(stored)
-    image = decoding.to_rgb(decoding.turn(stored, decoding.upright_turn(stored)))
-    size = shrunk_size(image.size, resize)
+
+def open_photo(content: Content, source: str, scaling: Scaling) -> Photo:
+    """The image is decoded in full, to prove that training can."""
+    with skip_if_unreadable(source), open_file(content) as stream:
+        return read_photo(stream, scaling)
+
+
+def for_shard(photo: Photo, resize: int | None) -> Stored:
+    """An ordinary image keeps its bytes, unless it shrinks."""
+    image, size = photo.image, shrunk_size(photo.image.size, resize)
     if size != image.size:
-        extension = "jpg" if extension in ("jpg", "webp", "avif") else "png"
-        data = encode(image.resize(size, Image.Resampling.LANCZOS), extension)
-    return data, extension, image.size
+        image = image.resize(size, Image.Resampling.LANCZOS)
+    elif photo.data is not None:
+        return Stored(photo.data, photo.extension)
+    extension = "jpg" if photo.extension in LOSSY else "png"
+    return Stored(encode(image, extension), extension)
 
 
 def shrunk_size(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:

@@ -31,6 +31,7 @@ from outrigger_data.images.label_maps import (
     parse_value,
     value_colours,
 )
+from outrigger_data.images.photos import stored_size
 from outrigger_data.limits import MOST_MASK_CLASSES
 from outrigger_data.progress import Skip
 
@@ -132,10 +133,9 @@ def read_mask(root: Path, path: str) -> tuple[np.ndarray, Image.Transpose | None
 
 def _measure(root: Path, scene: Scene, colours: bool) -> list[Mask | Skip]:
     with skip_if_unreadable(scene.photo):
-        photo = decoding.load(read_file(root / scene.photo))
-    turn = decoding.upright_turn(photo)
+        stored, turn = stored_size(read_file(root / scene.photo))
     sizes: dict[Orientation, tuple[int, int]]
-    sizes = {"upright": decoding.turn(photo, turn).size, "stored": photo.size}
+    sizes = {"upright": stored[::-1] if turn in decoding.SWAPS_SIDES else stored, "stored": stored}
 
     def measure(path: str) -> Mask:
         with skip_if_unreadable(path, "mask"):

@@ -15,11 +15,11 @@ import numpy as np
 from PIL import Image
 
 from outrigger_data.convert.image_files import (
+    Preparation,
     encode,
     for_shard,
-    read_file,
+    open_photo,
     shrunk_size,
-    skip_if_unreadable,
 )
 from outrigger_data.convert.mask_survey import (
     VOID,
@@ -31,8 +31,10 @@ from outrigger_data.convert.mask_survey import (
     read_mask,
     survey,
 )
-from outrigger_data.convert.pipeline import Conversion, Options, Summary
+from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
+from outrigger_data.convert.range_survey import Probe
 from outrigger_data.convert.segmentation_layouts import Layout
+from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
@@ -84,9 +86,12 @@ def shard_masks(
         for value, name in sorted(counts, key=lambda one: one[0])
     ]
     job.facts.append(("per class", some(listed, "; ", CLASSES_LISTED)))
-    cut = partial(_cut, found.root, job.resize, compact)
+    root, scenes = found.root, groups_of(region.photo for region in regions)
+    inputs = Inputs(
+        regions.__getitem__, len(regions), lambda r: Probe(root / r.photo), groups=scenes
+    )
     kind = "compact-pairs" if compact else "pairs"
-    return job.write(cut, regions.__getitem__, len(regions), kind=kind)
+    return job.write(partial(_cut, root, compact), inputs, kind=kind)
 
 
 def _ignored_values(
@@ -139,26 +144,25 @@ def _large_regions(
             yield values
 
 
-def _cut(root: Path, resize: int | None, compact: bool, region: _Region) -> Sample:
-    with skip_if_unreadable(region.photo):
-        photo = decoding.load(data := read_file(root / region.photo))
+def _cut(root: Path, compact: bool, preparation: Preparation, region: _Region) -> Sample:
+    photo = open_photo(root / region.photo, region.photo, preparation.scaling)
     values, own_turn = read_mask(root, region.mask)
-    turn = decoding.upright_turn(photo)
     inside = Image.fromarray(np.logical_or.reduce([values == value for value in region.values]))
-    inside = decoding.turn(inside, turn if region.turn_mask else own_turn)
+    inside = decoding.turn(inside, photo.turn if region.turn_mask else own_turn)
     name = f"{region.photo} ({PurePosixPath(region.mask).name} = {format_value(region.values[0])})"
 
     # Shrinking comes before the cut, which would otherwise blur into the black.
-    size = shrunk_size(inside.size, resize)
+    size = shrunk_size(inside.size, preparation.resize)
     inside = inside.resize(size, Image.Resampling.NEAREST)
     if compact:
-        data, extension, _ = for_shard(data, resize)
-        return Sample((data, encode_region(inside)), (extension, "png"), None, printable(name))
-    photo = decoding.to_rgb(decoding.turn(photo, turn)).resize(size, Image.Resampling.LANCZOS)
+        data, extension = for_shard(photo, preparation.resize)
+        stored = data, encode_region(inside)
+        return Sample(stored, (extension, "png"), None, printable(name), photo.remarks)
+    image = photo.image.convert("RGB").resize(size, Image.Resampling.LANCZOS)
     black = Image.new("RGB", size)
-    sides = Image.composite(photo, black, inside), Image.composite(black, photo, inside)
+    sides = Image.composite(image, black, inside), Image.composite(black, image, inside)
 
     # Lossless, because JPEG rings: it would leak each side into the other's black.
     extension = "webp" if max(size) <= _WEBP_MAX_SIDE else "png"
     encoded = tuple(encode(side, extension) for side in sides)
-    return Sample(encoded, (extension, extension), None, printable(name))
+    return Sample(encoded, (extension, extension), None, printable(name), photo.remarks)

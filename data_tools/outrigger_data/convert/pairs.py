@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Unpack
 
 from outrigger_data.convert.image_files import (
+    Preparation,
     for_shard,
     is_image_name,
-    read_file,
-    skip_if_unreadable,
+    open_photo,
 )
 from outrigger_data.convert.image_lists import listed_path, read_lines
-from outrigger_data.convert.pipeline import Conversion, Options, Summary
+from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
+from outrigger_data.convert.range_survey import Probe
+from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError
 from outrigger_data.progress import Skip
 from outrigger_data.shards.writer import Sample
@@ -46,8 +48,12 @@ def shard_pairs(
                 "voc/X_anchor0.jpg,voc/X_Nanchor0.jpg, or leave the list out with --dataset"
             )
     pairs = list(seen)
-    read = partial(_read_pair, source, job.resize)
-    return job.write(read, pairs.__getitem__, len(pairs), kind="pairs")
+    # The names of one photo's pairs differ only from `_anchor` on.
+    scenes = groups_of(anchor.partition("_anchor")[0] for anchor, _ in pairs)
+    inputs = Inputs(
+        pairs.__getitem__, len(pairs), lambda pair: Probe(source / pair[1]), groups=scenes
+    )
+    return job.write(partial(_read_pair, source), inputs, kind="pairs")
 
 
 def _find_lists(source: Path, datasets: Sequence[str], job: Conversion) -> list[Path]:
@@ -97,13 +103,11 @@ def _image_paths(line: str) -> list[str]:
     return [listed_path(path) for path in paths]
 
 
-def _read_pair(root: Path, resize: int | None, pair: tuple[str, str]) -> Sample:
-    sides = []
-    for path in pair:
-        with skip_if_unreadable(path):
-            sides.append(for_shard(read_file(root / path), resize))
-    images, extensions, sizes = zip(*sides, strict=True)
+def _read_pair(root: Path, preparation: Preparation, pair: tuple[str, str]) -> Sample:
+    photos = [open_photo(root / path, path, preparation.scaling) for path in pair]
+    sizes = [photo.image.size for photo in photos]
     if sizes[0] != sizes[1]:
         detail = "it is {}×{}, and {} is {}×{}".format(*sizes[0], pair[1], *sizes[1])
         raise Skip(pair[0], "size mismatch", detail)
-    return Sample(images, extensions, None, pair[0])
+    images, extensions = zip(*(for_shard(one, preparation.resize) for one in photos), strict=True)
+    return Sample(images, extensions, None, pair[0], photos[1].remarks)

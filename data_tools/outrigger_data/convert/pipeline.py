@@ -1,21 +1,31 @@
 """What every source shares: shuffle, read in parallel, count what is left out, and write."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Generic, TypedDict
 
 import numpy as np
 
-from outrigger_data.errors import UserError
+from outrigger_data.convert.image_files import UNCLEAR_BANDS, Preparation
+from outrigger_data.convert.range_survey import Probe, robust_range, sample_pixels
+from outrigger_data.convert.spool import Spool
+from outrigger_data.convert.validation_split import held_out
+from outrigger_data.errors import UserError, some
+from outrigger_data.images.scaling import SCALED, RangeNeeded, Scaling
 from outrigger_data.process_pool import Item, Result, ordered_map
 from outrigger_data.progress import Observer, Skip
-from outrigger_data.shards.index import Index
-from outrigger_data.shards.staging import check_output
-from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_dataset
+from outrigger_data.shards.class_matching import lookalikes
+from outrigger_data.shards.index import NO_LABEL, Index
+from outrigger_data.shards.staging import check_output, staged
+from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_index, write_shards
+
+MOST_UNCLEAR = 20
+"""So many files with unclear bands are the data set, and not strays in it."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Summary:
     notes: list[str]
     facts: list[tuple[str, str]]
     """Further rows of the table that describes the data set."""
+    val_index: Index | None = None
 
 
 class Options(TypedDict, total=False):
@@ -34,11 +45,27 @@ class Options(TypedDict, total=False):
     max_samples: int
     max_bytes: int
     resize: int | None
+    scaling: Scaling
+    val_share: float | None
+    val_out: Path | None
     seed: int
     workers: int
     overwrite: bool
     strict: bool
     observer: Observer
+
+
+@dataclass(frozen=True)
+class Inputs(Generic[Item]):
+    """What a source holds. `item` and `probe` run in this process, and make work for others."""
+
+    item: Callable[[int], Item]
+    total: int
+    probe: Callable[[Item], Probe]
+    """Names the item's image, should a range be needed."""
+    labels: Sequence[int] | None = None
+    groups: Sequence[int] | None = None
+    """Items of one group show one scene, and must not be split between the two sets."""
 
 
 @dataclass
@@ -47,6 +74,9 @@ class Conversion:
     max_samples: int = MAX_SAMPLES
     max_bytes: int = MAX_BYTES
     resize: int | None = None
+    scaling: Scaling = field(default_factory=Scaling)
+    val_share: float | None = None
+    val_out: Path | None = None
     seed: int = 0
     workers: int = 0
     overwrite: bool = False
@@ -57,11 +87,26 @@ class Conversion:
     skipped: Counter[str] = field(default_factory=Counter, init=False)
 
     def __post_init__(self) -> None:
-        check_output(self.out, self.overwrite)  # now, and not after a long scan of the source
+        if (self.val_share is None) != (self.val_out is None):
+            raise UserError("--val-share and --val-out go together; give both")
+        if len({out.resolve() for out in self.outs}) < len(self.outs):
+            raise UserError(
+                f"--val-out is {self.out} itself; give the validation set its own folder"
+            )
+        for out in self.outs:
+            check_output(out, self.overwrite)  # now, and not after a long scan of the source
+        self._first_skip: Skip | None = None
+        self._remarks: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    @property
+    def outs(self) -> list[Path]:
+        return [self.out, self.val_out] if self.val_out else [self.out]
 
     def skip(self, skip: Skip) -> None:
         if self.strict:
             raise UserError(f"{skip}; mend it, or leave out --strict to skip it")
+        self._first_skip = self._first_skip or skip
         self.skipped[skip.cause] += 1
         self.observer.skipped(skip)
 
@@ -69,42 +114,171 @@ class Conversion:
         self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
     ) -> Generator[Result, None, None]:
         """Yield the results in order, less those for which `function` raised `Skip`."""
-        workers = min(self.workers, total // 16)  # a worker takes a moment to start
-        with closing(ordered_map(partial(_attempt, function), items, workers)) as results:
-            for result in self.observer.track(results, total, stage):
+        with closing(self._attempts(function, items, total, stage)) as results:
+            for result in results:
                 if isinstance(result, Skip):
                     self.skip(result)
                 else:
+                    assert not isinstance(result, RangeNeeded)
                     yield result
 
     def write(
         self,
-        read: Callable[[Item], Sample],
-        item: Callable[[int], Item],
-        total: int,
+        read: Callable[[Preparation, Item], Sample],
+        inputs: Inputs[Item],
         *,
         kind: str = "images",
         classes: Sequence[str] = (),
     ) -> Summary:
-        """Write `read(item(i))` for each `i` below `total`, shuffled. Workers run only `read`."""
-        # RandomState, because NumPy promises that its stream will never change.
-        order = np.random.RandomState(self.seed).permutation(total)
-        samples = self.map(read, (item(int(i)) for i in order), total, "writing shards")
-        with closing(samples):
-            index = write_dataset(
-                samples,
-                self.out,
-                kind=kind,
-                classes=classes,
-                max_samples=self.max_samples,
-                max_bytes=self.max_bytes,
-                overwrite=self.overwrite,
+        """Write a sample for each input, shuffled. Workers run only `read`."""
+
+        def samples(order: np.ndarray) -> Generator[Sample, None, None]:
+            return (sample for _, sample in self._prepared(read, inputs, order, "writing shards"))
+
+        return self._write(samples, inputs.total, inputs.labels, inputs.groups, kind, classes)
+
+    def write_tiles(
+        self,
+        cut: Callable[[Preparation, Item], tuple[list[Sample], int]],
+        inputs: Inputs[Item],
+        *,
+        kind: str = "images",
+        classes: Sequence[str] = (),
+    ) -> Summary:
+        """Write the tiles of all inputs, shuffled. `cut` also counts the empty ones."""
+        labels, groups, empty = array("q"), array("q"), 0
+        with Spool[Sample](self.out) as spool:
+            order = np.arange(inputs.total)
+            for number, (tiles, none) in self._prepared(cut, inputs, order, "cutting tiles"):
+                empty += none
+                for tile in tiles:
+                    spool.append(tile)
+                    labels.append(NO_LABEL if tile.label is None else tile.label)
+                    groups.append(inputs.groups[number] if inputs.groups else number)
+            if empty and not groups:
+                raise UserError(
+                    f"all {empty:,} tiles are empty; check --range, or pass --keep-empty"
+                )
+            self.facts.append(("empty tiles", f"{empty:,} left out"))
+            if apart := bool(self.val_share and len(set(groups)) * self.val_share < 0.5):
+                self.notes.append(
+                    "there are too few scenes to hold whole ones out, so validation tiles have "
+                    "neighbours in the training set, which flatters a score"
+                )
+
+            def samples(order: np.ndarray) -> Generator[Sample, None, None]:
+                return (spool[n] for n in self.observer.track(order, len(order), "writing shards"))
+
+            return self._write(
+                samples, len(spool), labels, None if apart else groups, kind, classes
             )
-        return Summary(index, self.skipped, self.notes, self.facts)
+
+    def _write(
+        self,
+        samples: Callable[[np.ndarray], Generator[Sample, None, None]],
+        total: int,
+        labels: Sequence[int] | None,
+        groups: Sequence[int] | None,
+        kind: str,
+        classes: Sequence[str],
+    ) -> Summary:
+        """Neither set appears until both are complete."""
+        orders = [order := self._shuffled(total)]
+        if self.val_share is not None and total:
+            own = np.full(total, NO_LABEL) if labels is None else np.asarray(labels)
+            together = np.arange(total) if groups is None else np.asarray(groups)
+            is_val = held_out(self.val_share, own, together, self.seed)
+            orders = [order[~is_val[order]], order[is_val[order]]]
+            if rare := [classes[n] for n in np.setdiff1d(own, [*own[is_val], NO_LABEL])]:
+                self.notes.append(f"classes too small to have a validation image: {some(rare)}")
+        with ExitStack() as stack:
+            written = []
+            for out, part in zip(self.outs, orders, strict=False):
+                folder = stack.enter_context(staged(out, self.overwrite))
+                with closing(samples(part)) as stream:
+                    noted = map(self._noted, stream)
+                    shards = write_shards(noted, folder, kind, self.max_samples, self.max_bytes)
+                if not shards:
+                    why = f" ({self._first_skip})" if self._first_skip else ""
+                    raise UserError(f"no sample was usable{why}, so nothing was written to {out}")
+                written.append((out, folder, shards))
+            scaling = self._scaling_used()
+            indexes = [
+                Index(out, kind, list(classes), shards, scaling) for out, _, shards in written
+            ]
+            for index, (_, folder, _) in zip(indexes, written, strict=True):
+                write_index(index, folder)
+        self.notes += [
+            f"{text}: {n:,}, first {self._examples[text]}" for text, n in self._remarks.items()
+        ]
+        self.notes += lookalikes(classes)
+        return Summary(indexes[0], self.skipped, self.notes, self.facts, *indexes[1:])
+
+    def _noted(self, sample: Sample) -> Sample:
+        for remark in sample.remarks:
+            self._remarks[remark] += 1
+            self._examples.setdefault(remark, sample.source)
+        return sample
+
+    def _scaling_used(self) -> Scaling | None:
+        types = sum(remark.startswith(SCALED) for remark in self._remarks)
+        if types > 1:
+            self.notes.append(
+                "images of several types share one range; shard them apart if their units differ"
+            )
+        if self.scaling.range and not types:
+            self.notes.append("no image is deeper than 8 bits, so the range changed nothing")
+        return None if self.scaling == Scaling() else self.scaling
+
+    def _shuffled(self, total: int) -> np.ndarray:
+        # RandomState, because NumPy promises that its stream will never change.
+        return np.random.RandomState(self.seed).permutation(total)
+
+    def _prepared(
+        self,
+        read: Callable[[Preparation, Item], Result],
+        inputs: Inputs[Item],
+        order: np.ndarray,
+        stage: str,
+    ) -> Generator[tuple[int, Result], None, None]:
+        """The range is looked for when the first deep image turns up, so other sets pay nothing."""
+        done = 0
+        while done < len(order):
+            work = partial(read, Preparation(self.resize, self.scaling))
+            items = (inputs.item(int(number)) for number in order[done:])
+            with closing(self._attempts(work, items, len(order) - done, stage)) as results:
+                for result in results:
+                    if isinstance(result, RangeNeeded):
+                        break
+                    done += 1
+                    if not isinstance(result, Skip):
+                        yield int(order[done - 1]), result
+                        continue
+                    unclear = self.skipped[UNCLEAR_BANDS] + 1
+                    if result.cause == UNCLEAR_BANDS and unclear >= min(
+                        MOST_UNCLEAR, inputs.total / 2
+                    ):
+                        raise UserError(str(result))
+                    self.skip(result)
+            if done < len(order):
+                self._find_range(inputs)
+
+    def _find_range(self, inputs: Inputs[Item]) -> None:
+        probes = (inputs.probe(inputs.item(int(n))) for n in self._shuffled(inputs.total))
+        work = partial(sample_pixels, self.scaling, self.seed)
+        with closing(self.map(work, probes, inputs.total, "finding the range")) as samples:
+            self.scaling = replace(self.scaling, range=robust_range(samples))
+
+    def _attempts(
+        self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
+    ) -> Generator[Result | Skip | RangeNeeded, None, None]:
+        workers = min(self.workers, total // 16)  # a worker takes a moment to start
+        with closing(ordered_map(partial(_attempt, function), items, workers)) as results:
+            yield from self.observer.track(results, total, stage)
 
 
-def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Skip:
+def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Skip | RangeNeeded:
     try:
         return function(item)
-    except Skip as skip:
-        return Skip(*skip.args)  # a copy, without the traceback that keeps the pixels alive
+    except (Skip, RangeNeeded) as error:
+        return type(error)(*error.args)  # a copy, without the traceback that keeps the pixels alive

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -10,7 +10,7 @@ from typing import Unpack
 import numpy as np
 from PIL import Image
 
-from outrigger_data.convert.image_files import for_shard, read_file, shrunk_size, skip_if_unreadable
+from outrigger_data.convert.image_files import Preparation, for_shard, open_photo, shrunk_size
 from outrigger_data.convert.mask_survey import (
     VOID,
     Mask,
@@ -22,11 +22,14 @@ from outrigger_data.convert.mask_survey import (
     survey,
 )
 from outrigger_data.convert.masks import CLASSES_LISTED
-from outrigger_data.convert.pipeline import Conversion, Options, Summary
+from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
+from outrigger_data.convert.range_survey import Probe
+from outrigger_data.convert.tiling import Tiling, tile_name
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
 from outrigger_data.images.label_maps import COLOUR, format_value, parse_value
+from outrigger_data.images.photos import Photo
 from outrigger_data.images.stored_masks import IGNORED, encode_classes
 from outrigger_data.limits import MOST_MASK_CLASSES
 from outrigger_data.shards.writer import Sample
@@ -41,7 +44,9 @@ class _Scene:
     turn_mask: bool
 
 
-def shard_segmentation(source: MaskSource, out: Path, **options: Unpack[Options]) -> Summary:
+def shard_segmentation(
+    source: MaskSource, out: Path, *, tiling: Tiling | None = None, **options: Unpack[Options]
+) -> Summary:
     job = Conversion(out, **options)
     found = survey(source, job, instances=False)
     ignored = _void(found, job) if source.ignore is None else source.ignore
@@ -62,8 +67,15 @@ def shard_segmentation(source: MaskSource, out: Path, **options: Unpack[Options]
     shares = [f"{name}: {pixels[name] / total:.1%}" for name in classes]
     job.facts.append(("pixels", some(shares, "; ", CLASSES_LISTED)))
     job.facts.append(("ignored", f"{pixels[None] / total:.1%} of the pixels"))
-    read = partial(_read, found.root, job.resize, len(classes))
-    return job.write(read, scenes.__getitem__, len(scenes), kind="segmentation", classes=classes)
+    root, is_scene = found.root, tiling is not None
+    inputs = Inputs(
+        scenes.__getitem__, len(scenes), lambda s: Probe(root / s.photo, None, is_scene)
+    )
+    if tiling:
+        cut = partial(_cut, root, len(classes), tiling)
+        return job.write_tiles(cut, inputs, kind="segmentation", classes=classes)
+    read = partial(_read, root, len(classes))
+    return job.write(read, inputs, kind="segmentation", classes=classes)
 
 
 def _void(found: Survey, job: Conversion) -> Collection[int]:
@@ -132,15 +144,36 @@ def _indices_vary(masks: list[Mask]) -> bool:
     return len({colour for _, colour in pairs}) < len(pairs)
 
 
-def _read(root: Path, resize: int | None, classes: int, scene: _Scene) -> Sample:
-    with skip_if_unreadable(scene.photo):
-        original = read_file(root / scene.photo)
-        data, extension, size = for_shard(original, resize)
+def _open(root: Path, preparation: Preparation, scene: _Scene) -> tuple[Photo, Image.Image]:
+    """Return the photo and its class numbers, both upright."""
+    photo = open_photo(root / scene.photo, scene.photo, preparation.scaling)
     values, turn = read_mask(root, scene.mask)
-    if scene.turn_mask:
-        turn = decoding.upright_turn(decoding.load(original))
     known, numbers = np.array(sorted(scene.numbers.items())).T
     mask = Image.fromarray(numbers.astype(np.int32)[np.searchsorted(known, values)])
-    mask = decoding.turn(mask, turn).resize(shrunk_size(size, resize), Image.Resampling.NEAREST)
+    return photo, decoding.turn(mask, photo.turn if scene.turn_mask else turn)
+
+
+def _sample(photo: Photo, mask: Image.Image, classes: int, resize: int | None, name: str) -> Sample:
+    data, extension = for_shard(photo, resize)
+    mask = mask.resize(shrunk_size(photo.image.size, resize), Image.Resampling.NEAREST)
     stored = data, encode_classes(np.asarray(mask), classes)
-    return Sample(stored, (extension, "png"), None, printable(scene.photo))
+    return Sample(stored, (extension, "png"), None, printable(name), photo.remarks)
+
+
+def _read(root: Path, classes: int, preparation: Preparation, scene: _Scene) -> Sample:
+    return _sample(*_open(root, preparation, scene), classes, preparation.resize, scene.photo)
+
+
+def _cut(
+    root: Path, classes: int, tiling: Tiling, preparation: Preparation, scene: _Scene
+) -> tuple[list[Sample], int]:
+    photo, mask = _open(root, preparation, scene)
+    boxes = [box for row in tiling.boxes(mask.height, mask.width) for box in row]
+    samples = []
+    for box in boxes:
+        edges = box.left, box.top, box.left + box.width, box.top + box.height
+        tile = replace(photo, image=photo.image.crop(edges), data=None)
+        if not tiling.leaves_out(tile.image):
+            name = tile_name(scene.photo, box)
+            samples.append(_sample(tile, mask.crop(edges), classes, preparation.resize, name))
+    return samples, len(boxes) - len(samples)

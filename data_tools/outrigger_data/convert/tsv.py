@@ -1,6 +1,6 @@
 """A TSV of base64 images, as SEED's authors keep ImageNet, to shards.
 
-One pass notes where each row lies and what its label is, in 28 bytes a row. The rows are then
+One pass notes where each row lies and what its label is, with its key. The rows are then
 read by seeking, in shuffled order. That pass is needed for the labels in any case, so a `.lineidx`
 would save nothing, and one that is stale can do no harm.
 """
@@ -10,27 +10,44 @@ import binascii
 import codecs
 import re
 from array import array
+from collections import Counter
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal, Unpack
 
-from outrigger_data.convert.image_files import for_shard, skip_if_unreadable
+from outrigger_data.convert.columns import LABEL_TITLE, column_named, integer
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
+from outrigger_data.convert.single_images import Entry, write_images
+from outrigger_data.convert.tiling import Tiling
 from outrigger_data.errors import UserError
 from outrigger_data.progress import Skip
-from outrigger_data.shards.writer import Sample
+from outrigger_data.shards.class_matching import class_name
+from outrigger_data.shards.index import NO_LABEL
 
 Labels = Literal["auto", "integer", "text", "none"]
 
 MAX_INTEGER_LABEL = 99_999
 """Larger numbers are identifiers rather than class numbers, and are taken as names."""
 
-# pandas writes 3.0 in a column that has gaps, and NumPy 3.000e+00.
-_NUMBER = re.compile(r"[+-]?\d{1,18}(\.0*|(\.\d*)?[eE][+-]\d\d)?")
 _SHORTEST_IMAGE = 32  # base64 characters; a GIF of one pixel has 36
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_IMAGE_START = re.compile(  # each format's signature, in base64
+    rb"(data:[\w/+.-]*;base64,|b')?"
+    rb"([/_]9j[/_]|iVBORw0K|UklGR|SUk[qr]A|TU0AK|R0lGOD|Qk[0-3]|UD[I-Y]|AAAA|[/_]0[/_]{2}U)"
+    rb"[\w+/-]{24}"
+)
+_ROWS_TRIED = 200
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Places in a row. The image's counts from the row's end, if it is the last."""
+
+    image: int = -1
+    key: int | None = 0
+    label: int | None = 1
 
 
 @dataclass
@@ -38,6 +55,8 @@ class _Rows:
     lines: array = field(default_factory=lambda: array("Q"))
     offsets: array = field(default_factory=lambda: array("Q"))
     lengths: array = field(default_factory=lambda: array("Q"))
+    keys: bytearray = field(default_factory=bytearray)
+    key_ends: array = field(default_factory=lambda: array("Q", [0]))
     spellings: array = field(default_factory=lambda: array("I"))
     """Each row's label, as a number from `labels`."""
     labels: dict[str, int] = field(default_factory=dict)
@@ -47,22 +66,77 @@ class _Rows:
 
 
 def shard_tsv(
-    source: Path, out: Path, *, labels: Labels = "auto", **options: Unpack[Options]
+    source: Path,
+    out: Path,
+    *,
+    labels: Labels = "auto",
+    image_column: str | None = None,
+    label_column: str | None = None,
+    tiling: Tiling | None = None,
+    **options: Unpack[Options],
 ) -> Summary:
-    """Shard rows of `key, label, ..., image` or of `key, image`."""
+    """Shard rows that hold an image and, usually, a key and a label."""
     _check_is_tsv(source)
     job = Conversion(out, **options)
-    rows = _scan(source, job, labels != "none")
+    columns = _find_columns(source, image_column, label_column, labels)
+    if columns != _Columns():
+        places = {"images": columns.image, "keys": columns.key, "labels": columns.label}
+        shown = (
+            f"{k} in {'the last' if n < 0 else n + 1}" for k, n in places.items() if n is not None
+        )
+        job.facts.append(("columns", ", ".join(shown)))
+    rows = _scan(source, job, columns, labels != "none")
     if not rows.lines:
-        raise UserError(f"{source} has no row that ends in a base64 image; check the file")
+        raise UserError(f"{source} has no row with a base64 image; check the file")
     classes, numbers = _number_classes(source, rows, labels, job)
-    by_spelling = [numbers.get(label) for label in rows.labels]
+    by_spelling = [numbers.get(label, NO_LABEL) for label in rows.labels]
 
-    def item(row: int) -> tuple[int, int, int, int | None]:
-        label = by_spelling[rows.spellings[row]]
-        return rows.lines[row], rows.offsets[row], rows.lengths[row], label
+    def entry(row: int) -> Entry:
+        where = f"{source.name} line {rows.lines[row]}"
+        read = partial(_image, source, rows.offsets[row], rows.lengths[row], columns.image, where)
+        key = _text(rows.keys[rows.key_ends[row] : rows.key_ends[row + 1]])
+        return Entry(read, where if columns.key is None else key, where)
 
-    return job.write(partial(_read_row, source, job.resize), item, len(rows.lines), classes=classes)
+    own = array("i", (by_spelling[spelling] for spelling in rows.spellings))
+    return write_images(job, entry, own, classes, tiling)
+
+
+def _find_columns(source: Path, image: str | None, label: str | None, labels: Labels) -> _Columns:
+    """Beside the image stand the key and then the label, unless titles or values say otherwise."""
+    with source.open("rb") as file:
+        lines = ([part[:100] for part in _fields(line)] for line in file if line.strip())
+        first = list(islice(lines, _ROWS_TRIED))
+    rows = [row for row in first if any(map(_IMAGE_START.match, row))]
+    if not rows:
+        return _Columns()
+    width = max(map(len, rows))
+    titles = [*map(_text, [] if first[0] is rows[0] else first[0]), *[""] * width][:width]
+    if image is not None:
+        place = column_named(image, titles, "--image-column", source)
+    else:
+        counts = Counter(
+            n for row in rows for n, cell in enumerate(row) if _IMAGE_START.match(cell)
+        )
+        place, most = counts.most_common(1)[0]
+        if sum(bool(_IMAGE_START.match(row[-1])) for row in rows) >= most:
+            place = -1
+    others = [n for n in range(width) if n != place % width]
+    repeats = [n for n in others if len({tuple(row[n : n + 1]) for row in rows}) < len(rows)]
+    titled = [n for n in others if LABEL_TITLE.fullmatch(titles[n])]
+    if label is not None:
+        chosen = [column_named(label, titles, "--label-column", source)]
+    elif titled:
+        chosen = titled
+    elif place == -1:
+        return _Columns()
+    elif len(others) == 1:
+        chosen = others if repeats or labels in ("integer", "text") else []
+    else:
+        chosen = (
+            others[:1] if repeats[:1] == others[:1] and others[1] not in repeats else others[1:2]
+        )
+    keys = [n for n in others if n not in chosen[:1]]
+    return _Columns(place, next(iter(keys), None), next(iter(chosen), None))
 
 
 def _check_is_tsv(source: Path) -> None:
@@ -87,17 +161,11 @@ def _fields(line: bytes) -> list[bytes]:
     return [part.strip(b' "') for part in line.removeprefix(codecs.BOM_UTF8).rstrip().split(b"\t")]
 
 
-def _text(part: bytes) -> str:
+def _text(part: bytes | bytearray) -> str:
     return part.decode("utf-8", "backslashreplace")
 
 
-def _integer(text: str) -> int | None:
-    if _NUMBER.fullmatch(text) and (value := Decimal(text)) == int(value):
-        return int(value)
-    return None
-
-
-def _scan(source: Path, job: Conversion, labelled: bool) -> _Rows:
+def _scan(source: Path, job: Conversion, columns: _Columns, labelled: bool) -> _Rows:
     rows, end, first = _Rows(), 0, True
     with source.open("rb", buffering=1 << 20) as file:
         for number, line in enumerate(job.observer.track(file, None, "finding rows"), start=1):
@@ -105,14 +173,18 @@ def _scan(source: Path, job: Conversion, labelled: bool) -> _Rows:
             fields = _fields(line)
             if not any(fields):
                 continue
-            label = _text(fields[1]) if len(fields) > 2 else ""
-            if len(fields) > 1 and len(fields[-1]) >= _SHORTEST_IMAGE:
+            place = len(fields) - 1 if columns.image < 0 else columns.image
+            cells: dict[int | None, bytes] = dict(enumerate(fields))
+            image = cells.pop(place, b"")
+            if len(image) >= _SHORTEST_IMAGE and (cells or columns.image == 0):
                 rows.lines.append(number)
                 rows.offsets.append(offset)
                 rows.lengths.append(len(line))
-                spelling = rows.labels.setdefault(label if labelled else "", len(rows.labels))
-                rows.spellings.append(spelling)
-            elif not first or _integer(_text(fields[:2][-1])) is not None:
+                rows.keys += cells.get(columns.key, b"")
+                rows.key_ends.append(len(rows.keys))
+                label = class_name(_text(cells.get(columns.label, b""))) if labelled else ""
+                rows.spellings.append(rows.labels.setdefault(label, len(rows.labels)))
+            elif not first or integer(_text(fields[:2][-1])) is not None:
                 detail = f"expected a key, a tab and a base64 image, found {_text(line[:60])!r}"
                 job.skip(Skip(f"{source.name} line {number}", "bad row", detail))
             else:
@@ -125,18 +197,18 @@ def _number_classes(
     source: Path, rows: _Rows, labels: Labels, job: Conversion
 ) -> tuple[list[str], dict[str, int]]:
     """Return the class names, and the class of each label as it is spelt in the file."""
-    integers = {label: value for label in rows.labels if (value := _integer(label)) is not None}
+    integers = {label: value for label in rows.labels if (value := integer(label)) is not None}
     words = [label for label in rows.labels if label and label not in integers]
     if labels == "auto" and words and integers:
-        word, integer = words[0], next(iter(integers))
+        word, number = words[0], next(iter(integers))
         raise UserError(
             f"{source} mixes text labels ({word[:60]!r} on line {rows.first_line(word)}) and "
-            f"integers ({integer} on line {rows.first_line(integer)}); pass --labels text, "
+            f"integers ({number} on line {rows.first_line(number)}); pass --labels text, "
             "--labels integer to leave the rows with text unlabelled, or --labels none"
         )
     if labels == "text" or (labels == "auto" and words):
         names = sorted(filter(None, rows.labels))
-        return names, {name: number for number, name in enumerate(names)}
+        return names, {name: place for place, name in enumerate(names)}
     if words:
         job.notes.append(
             f"labels that are not integers were left out, first {words[0][:60]!r} "
@@ -145,22 +217,17 @@ def _number_classes(
     integers = {label: value for label, value in integers.items() if value >= 0}
     top = max(integers.values(), default=-1)
     values = range(top + 1) if top <= MAX_INTEGER_LABEL else sorted(set(integers.values()))
-    position = {value: number for number, value in enumerate(values)}
+    position = {value: place for place, value in enumerate(values)}
     return list(map(str, values)), {label: position[value] for label, value in integers.items()}
 
 
-def _read_row(source: Path, resize: int | None, row: tuple[int, int, int, int | None]) -> Sample:
-    number, offset, length, label = row
+def _image(source: Path, offset: int, length: int, column: int, where: str) -> bytes:
     with source.open("rb") as file:
         file.seek(offset)
-        fields = _fields(file.read(length))
-    where = f"{source.name} line {number}"
+        cell = _fields(file.read(length))[column]
     # The image may be a data: URI, or b'...' from a script that called str() on its bytes.
-    text = fields[-1].rpartition(b";base64,")[2].removeprefix(b"b'").rstrip(b"'=")
+    text = cell.rpartition(b";base64,")[2].removeprefix(b"b'").rstrip(b"'=")
     try:
-        data = base64.b64decode(text.translate(_URL_SAFE) + b"=" * (-len(text) % 4), validate=True)
+        return base64.b64decode(text.translate(_URL_SAFE) + b"=" * (-len(text) % 4), validate=True)
     except binascii.Error as error:
-        raise Skip(where, "bad row", f"its last field is not base64 ({error})") from None
-    with skip_if_unreadable(where):
-        data, extension, _ = for_shard(data, resize)
-    return Sample((data,), (extension,), label, _text(fields[0]))
+        raise Skip(where, "bad row", f"its image is not base64 ({error})") from None

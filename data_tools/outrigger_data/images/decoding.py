@@ -30,7 +30,7 @@ _FORMATS = [name for name in EXTENSIONS if name in Image.OPEN]
 LOST_PIXELS = ("premature end of data segment", "bad Huffman code", "instead of RST")
 """What libjpeg says when it fills a part of the picture with grey."""
 
-_TO_UPRIGHT = {
+TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -39,6 +39,7 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SWAPS_SIDES = [TO_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
 _INVERSE = {
     Image.Transpose.ROTATE_90: Image.Transpose.ROTATE_270,
     Image.Transpose.ROTATE_270: Image.Transpose.ROTATE_90,
@@ -78,7 +79,7 @@ def load(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         raise UnreadableImage(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
-        raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels; scale it down") from None
+        raise _too_large(MAX_PIXELS) from None
     except MemoryError:
         raise
     except Exception as error:  # Pillow's readers raise a dozen types on damaged input
@@ -86,6 +87,18 @@ def load(data: bytes) -> Image.Image:
     if extension(image) == "jpg":
         _check_jpeg(data)
     return image
+
+
+def check_pixels(pixels: int, most: int = MAX_PIXELS) -> None:
+    if pixels > most:
+        raise _too_large(most)
+
+
+def _too_large(most: int) -> UnreadableImage:
+    return UnreadableImage(
+        f"over the limit of {most:,} pixels; scale it down, or cut it with --tile, which takes a "
+        "TIFF of any size"
+    )
 
 
 def _deep_colour(data: bytes) -> Image.Image:
@@ -106,7 +119,7 @@ def _as_stored(
     how = upright_turn(loaded) if applied is None else applied
     stored = pixels if applied is None else pixels.transpose(_INVERSE.get(applied, applied))
     stored.format = loaded.format
-    orientations = {value: tag for tag, value in _TO_UPRIGHT.items()}
+    orientations = {value: tag for tag, value in TO_UPRIGHT.items()}
     stored.getexif()[ExifTags.Base.Orientation] = 1 if how is None else orientations[how]
     return stored
 
@@ -129,7 +142,7 @@ def upright_turn(image: Image.Image) -> Image.Transpose | None:
     """Return the turn or flip that the image's EXIF orientation asks for."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            return TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError, OSError, struct.error):
         return None  # broken metadata does not spoil the pixels
 
@@ -152,7 +165,8 @@ def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
     """Scale deep values, which Pillow would clip to white or cut to their high byte.
 
     Sensors store 10 or 12 bits in 16, and dividing those by 65,535 leaves a black image. So white
-    is the top of the smallest usual range that holds every value.
+    is the top of the smallest usual range that holds every value. `shard` stores no deep image:
+    this serves other tools' tars and earlier releases' shards, whose runs must keep their pixels.
     """
     values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0).clip(min=0)
     peak = float(values.max())

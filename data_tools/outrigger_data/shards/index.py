@@ -10,9 +10,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from outrigger_data.errors import UserError, shortened
+from outrigger_data.images.scaling import Scaling
 from outrigger_data.json_files import parse_json
 from outrigger_data.limits import MOST_CLASSES, MOST_SAMPLES_A_SHARD
 from outrigger_data.paths import can_be_a_name
+from outrigger_data.shards.class_matching import class_name
 
 FORMAT = "outrigger-shards"
 VERSION = 2
@@ -96,6 +98,8 @@ class Index:
     kind: str
     classes: list[str]
     shards: list[Shard]
+    scaling: Scaling | None = None
+    """How deep or multi-band sources became the 8-bit images that the shards hold."""
 
     @property
     def samples(self) -> int:
@@ -105,6 +109,7 @@ class Index:
         version = KINDS[self.kind].version
         header = {"format": FORMAT, "version": version, "offsets_version": OFFSETS_VERSION}
         content = {"kind": self.kind, "samples": self.samples, "classes": self.classes}
+        content |= {"scaling": self.scaling.to_dict()} if self.scaling else {}
         shards = [asdict(shard) for shard in self.shards]
         return json.dumps({**header, **content, "shards": shards}, indent=1) + "\n"
 
@@ -122,15 +127,19 @@ def read_index(folder: Path) -> Index:
         return Index(folder, *contents(parse_json(file.read_bytes(), file), file))
 
 
-def contents(stored: dict[str, Any], file: object) -> tuple[str, list[str], list[Shard]]:
-    """Return the kind, classes and shards in an index's JSON."""
+def contents(
+    stored: dict[str, Any], file: object
+) -> tuple[str, list[str], list[Shard], Scaling | None]:
+    """Return the kind, classes, shards and scaling in an index's JSON."""
     check_header(stored, file, FORMAT, VERSION)
     if stored["kind"] not in KINDS or not stored["shards"]:
         raise ValueError("it lists no images")
     classes = stored["classes"]
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
         raise ValueError("its classes are not a list of names in quotes")
-    return stored["kind"], classes, [Shard.from_entry(entry) for entry in stored["shards"]]
+    shards = [Shard.from_entry(entry) for entry in stored["shards"]]
+    scaling = Scaling.from_dict(stored["scaling"]) if "scaling" in stored else None
+    return stored["kind"], list(map(class_name, classes)), shards, scaling
 
 
 def check_header(stored: dict[str, Any], file: object, format: str, version: int) -> None:
@@ -144,6 +153,6 @@ def check_header(stored: dict[str, Any], file: object, format: str, version: int
 def parsing(file: object) -> Iterator[None]:
     try:
         yield
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         reason = shortened(repr(error))
         raise UserError(f"{file} is damaged, or is not Outrigger's index: {reason}") from error

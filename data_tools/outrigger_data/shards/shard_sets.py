@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from outrigger_data.errors import UserError, some
+from outrigger_data.images.scaling import Scaling
+from outrigger_data.shards.class_matching import lookalikes
 from outrigger_data.shards.index import Shard
 from outrigger_data.shards.tar_members import open_members
+from outrigger_data.shards.work_sharing import log
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
 from outrigger_data.storage.data_patterns import describe
@@ -119,6 +122,7 @@ class ShardSet:
     kind: str
     classes: list[str]
     tars: list[Tar]
+    scaling: Scaling | None = None
 
     @property
     def shards(self) -> list[Shard]:
@@ -130,10 +134,28 @@ class ShardSet:
 
 
 def union(sets: Sequence[ShardSet]) -> ShardSet:
-    """Each set numbers its own classes, so they are matched by name, in order of appearance."""
+    """Each set numbers its own classes, so they are matched by name, in order of appearance.
+
+    The scaling is that of the first set that has one.
+    """
     classes = list(dict.fromkeys(name for one in sets for name in one.classes))
     tars = [tar for one in sets for tar in one.tars]
-    return ShardSet(describe([one.name for one in sets]), sets[0].kind, classes, tars)
+    scaling = next((one.scaling for one in sets if one.scaling), None)
+    return ShardSet(describe([one.name for one in sets]), sets[0].kind, classes, tars, scaling)
+
+
+def warn_of_mismatches(sets: Sequence[ShardSet]) -> None:
+    """Warn of what sets that are used together do not share, though they seem to."""
+    if len(sets) > 1:
+        for warning in lookalikes(name for one in sets for name in one.classes):
+            log.warning("%s", warning.removeprefix("warning: "))
+    scaled = {one.scaling: one.name for one in reversed(sets) if one.scaling}
+    if len(scaled) > 1:
+        log.warning(
+            "the sets were scaled to 8 bits differently (%s); if one instrument made them, shard "
+            "the others with --range-from",
+            some([f"{name} has {scaling}" for scaling, name in reversed(scaled.items())], ", and "),
+        )
 
 
 Entry = tuple[str, int, int]

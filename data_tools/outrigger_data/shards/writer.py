@@ -28,6 +28,8 @@ class Sample:
     label: int | None
     source: str
     """The original path or row."""
+    remarks: tuple[str, ...] = ()
+    """What was done to it, for the summary. They are not stored."""
 
 
 def write_dataset(
@@ -40,21 +42,29 @@ def write_dataset(
     max_bytes: int = MAX_BYTES,
     overwrite: bool = False,
 ) -> Index:
+    with staged(out, overwrite) as folder:
+        if not (shards := write_shards(samples, folder, kind, max_samples, max_bytes)):
+            raise UserError(f"no sample was usable, so nothing was written to {out}")
+        write_index(index := Index(out, kind, list(classes), shards), folder)
+    return index
+
+
+def write_shards(
+    samples: Iterable[Sample], folder: Path, kind: str, max_samples: int, max_bytes: int
+) -> list[Shard]:
     """Write the samples in the order given. A sample's key is its position, as nine digits.
 
     The limits are per shard; a single sample that is over `max_bytes` gets a shard to itself.
     """
-    with staged(out, overwrite) as folder:
-        queue = _Queue(samples, kind)
-        shards: list[Shard] = []
-        while queue.head is not None:
-            shards.append(_write_shard(folder, len(shards), queue, max_samples, max_bytes))
-        if not shards:
-            raise UserError(f"no sample was usable, so nothing was written to {out}")
-        index = Index(out, kind, list(classes), shards)
-        write_durably(folder / "index.tmp", index.to_json().encode())
-        (folder / "index.tmp").replace(folder / INDEX)
-    return index
+    queue, shards = _Queue(samples, kind), list[Shard]()
+    while queue.head is not None:
+        shards.append(_write_shard(folder, len(shards), queue, max_samples, max_bytes))
+    return shards
+
+
+def write_index(index: Index, folder: Path) -> None:
+    write_durably(folder / "index.tmp", index.to_json().encode())
+    (folder / "index.tmp").replace(folder / INDEX)
 
 
 class _Queue:
@@ -72,25 +82,24 @@ class _Queue:
 def _write_shard(
     folder: Path, number: int, queue: _Queue, max_samples: int, max_bytes: int
 ) -> Shard:
-    from webdataset import TarWriter  # imports torch, which the decoding workers can do without
-
     name, table_name = shard_files(number)
     rows: list[tuple] = []
     with (folder / name).open("wb") as file:
-        with TarWriter(file, encoder=False, mtime=0) as tar:
+        with tarfile.open(fileobj=file, mode="w") as tar:
             while queue.head is not None and len(rows) < max_samples:
                 position, sample = queue.head
                 images = _image_fields(sample, queue.kind)
                 fields = {**images, "json": json.dumps({"source": sample.source}).encode()}
                 if sample.label is not None:
                     fields["cls"] = str(sample.label).encode()
-                offsets, end = _lay_out(fields, tar.tarstream.offset)
+                offsets, end = _lay_out(fields, tar.offset)
                 if rows and _closed_size(end) > max_bytes:
                     break
                 key = f"{position:09d}"
-                tar.write({"__key__": key, **fields})
-                if tar.tarstream.offset != end:
-                    raise RuntimeError("this webdataset lays out tars in an unexpected way")
+                for field in sorted(fields):
+                    _add(tar, f"{key}.{field}", fields[field])
+                if tar.offset != end:
+                    raise RuntimeError("this Python lays out tars in an unexpected way")
                 rows.append(
                     (
                         key,
@@ -110,13 +119,20 @@ def _write_shard(
     return Shard(name, len(rows), size, table_name, zlib.crc32(table.getvalue()))
 
 
+def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
+    """With the header of webdataset's TarWriter, which would import torch."""
+    member = tarfile.TarInfo(name)
+    member.size, member.mode, member.uname, member.gname = len(data), 0o444, "bigdata", "bigdata"
+    tar.addfile(member, io.BytesIO(data))
+
+
 def _image_fields(sample: Sample, kind: str) -> dict[str, bytes]:
     parts = zip(KINDS[kind].fields, sample.extensions, sample.images, strict=True)
     return {field.format(extension): image for field, extension, image in parts}
 
 
 def _lay_out(fields: dict[str, bytes], start: int) -> tuple[dict[str, int], int]:
-    """Return where TarWriter will put each field's bytes, and where the sample will end."""
+    """Return where the tar will put each field's bytes, and where the sample will end."""
     offsets = {}
     for field in sorted(fields):
         offsets[field] = start + tarfile.BLOCKSIZE

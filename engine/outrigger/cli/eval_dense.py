@@ -10,6 +10,7 @@ from outrigger.cli.evaluation_options import load_encoder
 from outrigger.cli.parser import Parser
 from outrigger_data.errors import some
 from outrigger_data.flag_types import access
+from outrigger_data.shards.shard_sets import warn_of_mismatches
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ def run(args: Namespace) -> str:
     val = open_data(args.val_data, access(args), args.batch_size)
     classes = match_mask_classes(train, val)
     warn_of_overlap(train, val)
+    warn_of_mismatches([*train.sets, *val.sets])
     frozen, about = load_encoder(args, args.batch_size, dense=True)
     encoder = CellEncoder(frozen.network, classes, frozen.batch_size, frozen.workers)
     bank = encoder.bank(train, range(len(train)))

@@ -12,7 +12,7 @@ from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped, printable
 from outrigger_data.shards.index import NO_LABEL
 from outrigger_data.shards.inspection import Findings, inspect
-from outrigger_data.shards.shard_sets import ShardSet, renumbering, union
+from outrigger_data.shards.shard_sets import ShardSet, renumbering, union, warn_of_mismatches
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.terminal import TerminalObserver, narrating, plain_console, print_dataset
 
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> None:
         data = Dataset(
             args.data, flag_types.access(args), RankGroup(cores=args.workers), reread=True
         )
+        warn_of_mismatches(data.sets)
     index = union(data.sets)
     if args.preview:
         from outrigger.data import preview  # imports torch
@@ -68,6 +69,7 @@ def _report(index: ShardSet, findings: Findings, verify: bool, preview: str | No
         "shards": len(index.shards),
         "bytes": sum(shard.bytes for shard in index.shards),
         "classes": index.classes,
+        "scaling": index.scaling and index.scaling.to_dict(),
         "class_counts": [findings.labels[label] for label in range(len(index.classes))],
         "unlabelled": findings.labels[NO_LABEL],
         "verified": verify and not findings.problems,

@@ -4,12 +4,13 @@ import argparse
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 
 from outrigger import plugin_loading
 from outrigger.cli.parser import Parser
 from outrigger.runtime.distributed.environment import restore_visible_devices
 from outrigger_data.errors import UserError
-from outrigger_data.escaping import escaped, respelling
+from outrigger_data.escaping import as_text, escaped, respelling
 
 COMMANDS = {
     "demo": "generate a small image set, shard it, train on two ranks and export",
@@ -27,8 +28,9 @@ COMMANDS = {
 
 
 @respelling()
-def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
+    """Run a command, and return its exit code."""
+    words = sys.argv[1:] if argv is None else [as_text(word) for word in argv]
     # PyTorch warns of each lost connection with a page of C++ frames, which would bury our message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     parser = Parser(
@@ -42,10 +44,10 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     try:
         # DeepSpeed's launcher puts this before all else. The environment says the same.
-        argv = argv[1:] if argv and argv[0].startswith("--local_rank=") else argv
-        command = parser.parse_args(argv[:1] or ["--help"]).command
+        words = words[1:] if words and words[0].startswith("--local_rank=") else words
+        command = parser.parse_args(words[:1] or ["--help"]).command
         restore_visible_devices()  # before a plug-in can start CUDA
-        arguments = plugin_loading.load(argv[1:])
+        arguments = plugin_loading.load(words[1:])
         return importlib.import_module(f"outrigger.cli.{command}").main(arguments) or 0
     except (UserError, OSError) as error:
         print(f"error: {escaped(str(error))}", file=sys.stderr)

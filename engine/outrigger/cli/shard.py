@@ -1,70 +1,79 @@
-"""`outrigger shard`: a folder, photos with masks, pairs or a TSV to WebDataset shards."""
+"""`outrigger shard`: a folder, Parquet, a TSV, photos with masks or pairs to WebDataset shards."""
 
 import argparse
-from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
+from outrigger.api.sharding import Kind, shard
 from outrigger.cli.parser import Parser
 from outrigger_data import flag_types
 from outrigger_data.convert import masks, tsv
-from outrigger_data.convert.folder import shard_folder
-from outrigger_data.convert.mask_survey import NAME_FILES, VOID, MaskSource, Orientation
-from outrigger_data.convert.pairs import LISTS, shard_pairs
-from outrigger_data.convert.segmentation import shard_segmentation
+from outrigger_data.convert.mask_survey import NAME_FILES, VOID, Orientation
+from outrigger_data.convert.pairs import LISTS
 from outrigger_data.convert.segmentation_layouts import LAYOUTS, Split
 from outrigger_data.escaping import escaped
 from outrigger_data.images import label_maps
 from outrigger_data.shards import writer
-from outrigger_data.terminal import TerminalObserver, plain_console, print_dataset
+from outrigger_data.shards.index import read_index
+from outrigger_data.terminal import plain_console, print_dataset
 
 SWITCH = argparse.BooleanOptionalAction
 
 
 def main(argv: list[str]) -> None:
     has_folders = any(word.partition("=")[0] in ("--images", "--masks") for word in argv)
-    options = vars(_parser(has_folders).parse_args(argv))
-    shard = options.pop("shard")
-    if "layout" in options:
-        options["source"] = MaskSource(*(options.pop(field.name) for field in fields(MaskSource)))
-    with TerminalObserver() as observer:
-        summary = shard(**options, observer=observer)
-    skipped = [("skipped", f"{n:,}: {cause}") for cause, n in summary.skipped.most_common()]
-    print_dataset(summary.index, summary.facts + skipped)
-    for note in summary.notes:
-        plain_console().print(escaped(f"note: {note}"))
+    written = shard(**vars(_parser(has_folders).parse_args(argv)))
+    skipped = [("skipped", f"{n:,}: {cause}") for cause, n in written.skipped.items()]
+    print_dataset(read_index(written.path), [*written.facts.items(), *skipped])
+    if written.val:
+        print_dataset(read_index(written.val.path))
+    for note in written.notes:
+        plain_console().print(escaped(note if note.startswith("warning:") else f"note: {note}"))
 
 
 def _parser(has_folders: bool) -> Parser:
     """SOURCE is optional only beside `--images`, or no flag could stand between it and OUT."""
     parser = Parser(prog="outrigger shard", description="Turn images into WebDataset shards.")
-    kinds = parser.add_subparsers(required=True, metavar="{folder,segmentation,masks,pairs,tsv}")
+    kinds = parser.add_subparsers(required=True, metavar=f"{{{','.join(get_args(Kind))}}}")
 
     def kind(name: str, text: str, source: str, optional: bool = False) -> Parser:
         sub = kinds.add_parser(name, help=text, description=f"Shard {text}.")
         nargs = "?" if optional else None
         sub.add_argument("source", type=Path, nargs=nargs, metavar="SOURCE", help=source)
         sub.add_argument("out", type=Path, metavar="OUT", help="the folder for the shards")
+        sub.set_defaults(kind=name)
         _add_shared_flags(sub)
+        _add_scaling_flags(sub, tiles=name not in ("masks", "pairs"))
         return sub
 
-    sub = kind("folder", "a folder of images", "class folders, or a flat or nested folder")
-    sub.set_defaults(shard=shard_folder)
+    sub = kind("folder", "a folder of images", "a folder, a zip of one, or a list of paths")
     sub.add_argument(
         "--labels",
         action=SWITCH,
         default=True,
         help="take an image's top-level folder as its class (default: on)",
     )
+    sub.add_argument(
+        "--label-table",
+        type=Path,
+        metavar="TABLE",
+        help="a CSV or TSV file that gives each image its class",
+    )
+    _add_column_flags(sub)
+
+    sub = kind("parquet", "images as the Hugging Face hub stores them", "a file, or a folder")
+    sub.add_argument(
+        "--split", metavar="NAME", help="of a folder that has several (default: train)"
+    )
+    sub.add_argument("--labels", action=SWITCH, default=True, help="keep the labels (default: on)")
+    _add_column_flags(sub)
 
     root = "the data set's folder; leave it out with --images and --masks"
     void = " ".join(map(label_maps.format_value, VOID))
     sub = kind("segmentation", "photos with their masks, for `eval dense`", root, has_folders)
-    sub.set_defaults(shard=shard_segmentation)
     _add_mask_flags(sub, f"are not scored (default: {void})")
 
     sub = kind("masks", "photos with segmentation masks, as SemCL pairs", root, has_folders)
-    sub.set_defaults(shard=masks.shard_masks)
     _add_mask_flags(sub, f"make no anchor (default, unless the layout fixes them: 0 {void})")
     sub.add_argument(
         "--min-area",
@@ -81,10 +90,8 @@ def _parser(has_folders: bool) -> Parser:
     )
 
     sub = kind("pairs", "ready-made SemCL pairs", "a folder with VOC_ImgList.txt or its like")
-    sub.set_defaults(shard=shard_pairs)
     sub.add_argument(
         "--dataset",
-        dest="datasets",
         nargs="+",
         choices=LISTS,
         default=(),
@@ -92,12 +99,12 @@ def _parser(has_folders: bool) -> Parser:
     )
 
     sub = kind("tsv", "a TSV of base64 images", "a file with rows of key, label and image")
-    sub.set_defaults(shard=tsv.shard_tsv)
+    _add_column_flags(sub)
     sub.add_argument(
         "--labels",
         choices=get_args(tsv.Labels),
         default="auto",
-        help="how to read the second field (default: auto)",
+        help="how to read the labels (default: auto)",
     )
     return parser
 
@@ -113,7 +120,6 @@ def _add_shared_flags(parser: Parser) -> None:
     )
     add(
         "--max-size",
-        dest="max_bytes",
         type=flag_types.byte_size,
         default=writer.MAX_BYTES,
         metavar="SIZE",
@@ -136,6 +142,48 @@ def _add_shared_flags(parser: Parser) -> None:
     )
     add("--overwrite", action=SWITCH, default=False, help="replace the data set in OUT")
     add("--strict", action=SWITCH, default=False, help="stop at an input that would be skipped")
+    add(
+        "--val-share",
+        type=flag_types.share,
+        metavar="SHARE",
+        help="hold out this share of each class, such as 0.1",
+    )
+    add("--val-out", type=Path, metavar="DIR", help="the folder for those shards")
+
+
+def _add_scaling_flags(parser: Parser, tiles: bool) -> None:
+    add = parser.add_argument_group("deep, multi-band and large images").add_argument
+    add(
+        "--bands",
+        type=flag_types.integer(1),
+        nargs=3,
+        metavar=("I", "J", "K"),
+        help="the bands to show as red, green and blue, counted from 1",
+    )
+    add(
+        "--range",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="the values of images deeper than 8 bits that become black and white "
+        "(default: for each band, percentiles of the whole set)",
+    )
+    add(
+        "--range-from",
+        type=Path,
+        metavar="DIR",
+        help="take the range and bands of other shards, such as the training set, or of an export",
+    )
+    add("--nodata", type=float, metavar="VALUE", help="the fill value (default: each file's own)")
+    if tiles:
+        add("--tile", type=flag_types.cropsize, metavar="SIZE", help="cut each image into squares")
+        add("--keep-empty", action=SWITCH, default=False, help="keep tiles of one flat colour")
+
+
+def _add_column_flags(parser: Parser) -> None:
+    for name in ("image", "label"):
+        help = f"the {name}s' column, by title or by number from 1 (default: the one that fits)"
+        parser.add_argument(f"--{name}-column", metavar="COLUMN", help=help)
 
 
 def _add_mask_flags(parser: Parser, what_ignored_do: str) -> None:
@@ -161,7 +209,6 @@ def _add_mask_flags(parser: Parser, what_ignored_do: str) -> None:
     )
     add(
         "--mask-orientation",
-        dest="orientation",
         choices=get_args(Orientation),
         help="whether masks were drawn after or before the photo's EXIF turn, where their size "
         "fits both (default: as the other masks show, else upright)",

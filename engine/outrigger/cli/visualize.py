@@ -1,6 +1,7 @@
 """`outrigger visualize`: draw an encoder's activation maps or patch features."""
 
 from argparse import BooleanOptionalAction
+from functools import partial
 from pathlib import Path
 
 from outrigger.cli.export import add_model_arguments, model_from
@@ -40,9 +41,10 @@ def main(argv: list[str]) -> None:
 
     if not args.pca:
         maps.require_grad_cam()
-    # A bad image is named before anything is loaded or written.
-    sizes = [maps.read_image(path).shape[1::-1] for path in args.images]
-    encoder, images = model_from(args), map(maps.read_image, args.images)
+    encoder = model_from(args)
+    read = partial(maps.read_image, stored=encoder.spec.scaling)
+    # A bad image is named before anything is written.
+    sizes, images = [read(path).shape[1::-1] for path in args.images], map(read, args.images)
     if args.pca:
         small = zip(component_pictures(encoder, images), sizes, strict=True)
         pictures = (picture.resize(size, Image.Resampling.NEAREST) for picture, size in small)

@@ -12,7 +12,8 @@ import numpy as np
 from rich.filesize import decimal
 
 from outrigger.data.decoding import cut_into_pair
-from outrigger.data.sample_order import WINDOW
+from outrigger.data.repeats import Repeat
+from outrigger.data.sample_order import WINDOW, Order
 from outrigger_data.errors import UserError
 from outrigger_data.shards.index import IMAGES_PER_SAMPLE, KINDS
 from outrigger_data.shards.opening import Sources, open_sets
@@ -58,11 +59,21 @@ class Dataset:
         access: Access | None = None,
         group: RankGroup | None = None,
         reread: bool = False,
+        repeats: Sequence[float] | None = None,
     ) -> None:
-        """With a `group`, this is a collective, and the ranks share any indexing."""
+        """With a `group`, this is a collective, and the ranks share any indexing.
+
+        `repeats` says how often an epoch holds each of `sources`.
+        """
         self.access, self._ranks = access or Access(), group or RankGroup()
         self._reader = Reader(self.access, time.time())
-        self.sets = open_sets(sources, self.access, self._ranks, reread)
+        apart = [[source] for source in sources] if repeats else [sources]
+        self.parts = [open_sets(part, self.access, self._ranks, reread) for part in apart]
+        self.sets = [one for part in self.parts for one in part]
+        self.repeats = [
+            Repeat(sum(len(one.tars) for one in part), times)
+            for part, times in zip(self.parts, repeats or (), strict=False)
+        ]
         first = self.sets[0]
         for one in self.sets:
             if KINDS[one.kind].serves_as != KINDS[first.kind].serves_as:
@@ -94,6 +105,9 @@ class Dataset:
 
     def __str__(self) -> str:
         return describe([one.name for one in self.sets])
+
+    def order(self, batch: int, seed: int) -> Order:
+        return Order(self.shard_sizes, batch, seed, self.repeats)
 
     def fingerprint(self) -> str:
         """Identify the contents and their order, wherever the folders are."""

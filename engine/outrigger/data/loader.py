@@ -81,23 +81,24 @@ class Loader:
         pixels = pixel_buffer(len(rows) * 3 * sum(h * w for h, w in self.shapes))
         views = [view.numpy() for view in self._split(pixels, len(rows))]
         piece = _Piece(pixels, [], [], [])
-        positions = self.order.positions(step, rows).tolist()
+        draws = self.order.draws(step, rows).tolist()
+        positions = [draw % self.order.stored for draw in draws]
         self.data.fetch(positions)
         if step < (coming := step + self.data.steps_ahead) < end:
             self.data.fetch_ahead(self._coming.positions(coming, rows).tolist())
-        for n, (row, position) in enumerate(zip(rows, positions, strict=True)):
+        for n, (row, position, draw) in enumerate(zip(rows, positions, draws, strict=True)):
             out = [view[n] for view in views]
             try:
-                piece.keys.append(self._render(step, position, out))
+                piece.keys.append(self._render(step, draw, out))
             except UnreadableImage as error:
                 piece.corrupt.append(f"{self.data.name(position)} is corrupt ({error})")
                 piece.keys.append(self._substitute(step, row, out, piece.corrupt[-1]))
         piece.setbacks.extend(recent_setbacks())
         return piece
 
-    def _render(self, step: int, position: int, out: list) -> str:
-        record = self.data.read(position)
-        render(record.sides(), self.views, self.order.view_seed(step, position), out)
+    def _render(self, step: int, draw: int, out: list) -> str:
+        record = self.data.read(draw % self.order.stored)
+        render(record.sides(), self.views, self.order.view_seed(step, draw), out)
         return record.key
 
     def _substitute(self, step: int, row: int, out: list, problem: str) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 from outrigger.data.plugin_augmentations import choose
 from outrigger.data.views import View
-from outrigger.settings.definitions import PROBABILITIES, Settings, flag, name_and_probability
+from outrigger.settings.definitions import PROBABILITIES, Settings, flag
+from outrigger.settings.value_types import name_and_probability
 from outrigger_data.errors import UserError
 
 _PROBABILITY_OF = {"jitter": "jitter_p", "blur_sigma": "blur_p", "solarize_threshold": "solarize_p"}

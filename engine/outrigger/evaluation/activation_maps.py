@@ -7,6 +7,7 @@ which it differs from the embedding of a blank image, and the map is that score'
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from outrigger.models.encoders import Encoder
+from outrigger_data.convert.range_survey import Probe, robust_range, sample_pixels
 from outrigger_data.errors import UserError
-from outrigger_data.images.decoding import UnreadableImage, decode
+from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.photos import read_photo
+from outrigger_data.images.scaling import Scaling
 
 
 def require_grad_cam() -> None:
@@ -118,8 +122,13 @@ def output_paths(images: Sequence[Path], folder: Path, kind: str = "cam") -> lis
     return paths
 
 
-def read_image(path: Path) -> np.ndarray:
+def read_image(path: Path, stored: dict[str, Any] | None = None) -> np.ndarray:
+    """`stored` is the encoder's scaling. Without a range, a deep image gets its own."""
+    scaling = Scaling.from_dict(stored) if stored else Scaling()
     try:
-        return decode(path.read_bytes())
+        if scaling.range is None:
+            scaling = replace(scaling, range=robust_range([sample_pixels(scaling, 0, Probe(path))]))
+        with path.open("rb") as stream:
+            return np.asarray(read_photo(stream, scaling).image.convert("RGB"))
     except UnreadableImage as error:
         raise UserError(f"{path} is not a readable image ({error}); leave it out") from error

@@ -10,7 +10,7 @@ from torch import Tensor
 from outrigger.data.dataset import Dataset
 from outrigger_data.errors import UserError, some
 from outrigger_data.shards.index import NO_LABEL
-from outrigger_data.shards.shard_sets import renumbering, union
+from outrigger_data.shards.shard_sets import renumbering, union, warn_of_mismatches
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,7 @@ def labelled_classes(data: Dataset, flag: str) -> list[str]:
 def match_classes(train: Dataset, val: Dataset) -> list[str]:
     """Return the training set's classes. Raises unless they can score every validation sample."""
     known = set(labelled_classes(train, "--train-data"))
+    warn_of_mismatches([*train.sets, *val.sets])
     if missing := [name for name in labelled_classes(val, "--val-data") if name not in known]:
         raise UserError(
             f"{val} has classes with no sample in {train}: "

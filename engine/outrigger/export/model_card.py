@@ -8,6 +8,7 @@ from outrigger.models.architectures import Call
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained import dinov2_hub_keys
 from outrigger.settings.definitions import Settings, declared
+from outrigger_data.images.scaling import Scaling
 from outrigger_data.storage.redaction import without_secrets
 
 # What a resume may change says where and how a job ran, and is no part of the recipe, bar these.
@@ -48,6 +49,7 @@ def model_card(encoder: Encoder, call: Call, provenance: dict[str, Any], code: l
         "|---|---|",
         f"| Source | {source} |",
         f"| Input | RGB in [0, 1], {spec.cropsize} × {spec.cropsize} px |",
+        *([f"| Deep images | {Scaling.from_dict(spec.scaling)} |"] if spec.scaling else []),
         f"| Mean | {list(spec.mean)} |",
         f"| Standard deviation | {list(spec.std)} |",
         *([f"| Output stride | {spec.output_stride} |"] if spec.output_stride else []),
@@ -58,6 +60,12 @@ def model_card(encoder: Encoder, call: Call, provenance: dict[str, Any], code: l
         "model.eval()",
         "```",
     ]
+    if spec.scaling:
+        lines += [
+            "",
+            "Bands count from 1. Each band's range maps linearly to 0 and 1, and values beyond it "
+            "are clipped. Nodata is 0. Complex values are first taken as `20 * log10(abs(value))`.",
+        ]
     if settings := provenance.get("settings"):
         recipe = as_yaml(settings).rstrip()
         lines += ["", "## Recipe", "", "```yaml", recipe, "```"]

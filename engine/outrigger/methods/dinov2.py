@@ -25,7 +25,8 @@ from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.prototype_network import Output, PrototypeHead, PrototypeNetwork
 from outrigger.models.stochastic_depth import drop_paths
 from outrigger.models.vit_tokens import patch_size
-from outrigger.settings.definitions import LowerCase, Settings, setting, up_to
+from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.value_types import LowerCase, up_to
 from outrigger_data.errors import UserError
 from outrigger_data.limits import LARGEST_CROP, MOST_LOCAL_CROPS, MOST_PROTOTYPES, WIDEST_HEAD
 

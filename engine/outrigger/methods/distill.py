@@ -18,7 +18,8 @@ from outrigger.models.encoders import Encoder
 from outrigger.models.feature_maps import offer_feature_maps, pooled_and_map
 from outrigger.models.network import Network
 from outrigger.models.pretrained.teachers import load_teacher
-from outrigger.settings.definitions import LowerCase, setting
+from outrigger.settings.definitions import setting
+from outrigger.settings.value_types import LowerCase
 
 RELATIONS_TEMP = 0.07
 

@@ -15,7 +15,8 @@ from outrigger.methods.schedules import Length, Rates, WarmupSettings, half_cosi
 from outrigger.models.encoders import Encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
-from outrigger.settings.definitions import Settings, setting, up_to
+from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.value_types import up_to
 from outrigger_data.limits import WIDEST_HEAD
 
 

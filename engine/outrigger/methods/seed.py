@@ -18,7 +18,8 @@ from outrigger.methods.teacher_settings import FrozenTeacherSettings
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.teachers import load_teacher
-from outrigger.settings.definitions import LowerCase, OneOrMore, setting, up_to
+from outrigger.settings.definitions import setting
+from outrigger.settings.value_types import LowerCase, OneOrMore, up_to
 from outrigger_data.errors import UserError
 from outrigger_data.limits import LONGEST_QUEUE, MOST_QUEUE_VALUES
 

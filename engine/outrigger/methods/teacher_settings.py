@@ -1,6 +1,7 @@
 """The settings that name a frozen teacher, for the methods that distil one."""
 
-from outrigger.settings.definitions import Settings, Source, setting
+from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.value_types import Source
 
 
 class FrozenTeacherSettings(Settings):

@@ -45,10 +45,16 @@ class EncoderSpec:
     style: Style = "moco"
     extra_sizes: tuple[int, ...] = ()
     model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # for the model's library
+    scaling: dict[str, Any] | None = field(default=None, hash=False)
+    """The bands and range that made its training images 8-bit RGB. Stored only if there are any."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON gives them back, so that a stored copy compares equal."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        return {
+            k: list(v) if isinstance(v, tuple) else v
+            for k, v in asdict(self).items()
+            if k != "scaling" or v
+        }
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "EncoderSpec":

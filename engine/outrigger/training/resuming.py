@@ -46,6 +46,7 @@ FORMER_VALUES: dict[str, Any] = {
     "mean": None,
     "std": None,
     "crop_object": 0.0,
+    "data_repeats": None,
 }
 """For each setting that some checkpoints predate, the value that their runs had in effect.
 

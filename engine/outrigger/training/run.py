@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import nn
 
 from outrigger.checkpoint.format import Checkpoint, reading_together
 from outrigger.data.batch_layout import BatchLayout
+from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
-from outrigger.data.sample_order import Order
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
 from outrigger.methods.base import Method, ema_teacher, networks
@@ -36,6 +37,7 @@ from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.trainer import Trainer
 from outrigger.training.training_data import open_data
 from outrigger_data.errors import UserError
+from outrigger_data.shards.shard_sets import union
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def train(settings: Settings) -> None:
     settings = _resolved(settings, placement)
     rank_consistency.check_settings(settings, placement)
     data = open_data(settings)
-    order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
+    order = data.order(settings.effective_batch, settings.seed)
     total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
     length = Length(total, order.steps_per_epoch)
 
@@ -80,6 +82,7 @@ def train(settings: Settings) -> None:
         loader = Loader(data, order, views, placement.layout, rank)
         batches = stack.enter_context(loader.batches(steps, settings.workers or 0, device))
         start = _load_weights(method, checkpoint)
+        _record_scaling(method, data)
         monitor = KnnMonitor(method, data, length) if settings.val_data else None
         if monitor:
             facts = {"fingerprint": monitor.queries[0].fingerprint(), "kNN": monitor.describe()}
@@ -168,6 +171,14 @@ def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:
     norms = (nn.BatchNorm1d, nn.BatchNorm2d)
     if rows < 2 and any(isinstance(module, norms) for module in method.student.modules()):
         raise UserError("BatchNorm would see one sample at a time; raise --batch-size")
+
+
+def _record_scaling(method: Method[Any], data: Dataset) -> None:
+    """Checkpoints and exports say how the images were made, so that inference can match."""
+    scaling = union(data.sets).scaling
+    method.student.spec = replace(
+        method.student.spec, scaling=scaling.to_dict() if scaling else None
+    )
 
 
 def _load_weights(method: Method[Any], checkpoint: Checkpoint | None) -> str:

@@ -12,7 +12,6 @@ import torch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import PIECE_ROWS, Batch, Loader
-from outrigger.data.sample_order import Order
 from outrigger.data.view_settings import with_settings
 from outrigger.methods.base import Method
 from outrigger.methods.implied_architecture import with_implied_arch
@@ -153,6 +152,6 @@ def _worker_speed(method: Method[Any], data: Dataset, layout: BatchLayout) -> fl
 
 def _loader(method: Method[Any], data: Dataset, layout: BatchLayout) -> Loader:
     settings = method.settings
-    order = Order(data.shard_sizes, settings.effective_batch, settings.seed)
+    order = data.order(settings.effective_batch, settings.seed)
     views = with_settings(method.views(settings), settings)
     return Loader(data, order, views, layout, collectives.rank())

@@ -11,6 +11,7 @@ from outrigger.cli.main import main
 from outrigger_data.images.decoding import decode
 from outrigger_data.shards.index import read_index
 from support.shard_samples import contents, encoded, noise, put, stock_samples
+from support.shard_samples import labels_by_source as labels
 
 
 def shard(*arguments):
@@ -21,11 +22,6 @@ def make(folder, names):
     for seed, name in enumerate(names):
         put(folder / name, encoded(noise(seed)))
     return folder
-
-
-def labels(out):
-    classes = read_index(out).classes
-    return {s["source"]: "cls" in s and classes[int(s["cls"])] for s in stock_samples(out)}
 
 
 def test_awkward_names_survive_with_their_bytes(tmp_path):
@@ -160,9 +156,10 @@ def test_the_data_commands_start_without_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_real_awkward_images_keep_their_bytes(shared_data, tmp_path):
+def test_real_awkward_images_keep_their_bytes_unless_deep(shared_data, tmp_path):
     assert shard(shared_data / "awkward", tmp_path) == 0
     stored = stock_samples(tmp_path)
     assert len(stored) == 21
     for sample in stored:
-        assert (shared_data / "awkward" / sample["source"]).read_bytes() in sample.values()
+        file = shared_data / "awkward" / sample["source"]
+        assert (file.read_bytes() in sample.values()) != Image.open(file).mode.startswith("I")

@@ -6,7 +6,7 @@ import pytest
 
 from outrigger.cli.main import main
 from outrigger_data.shards.index import read_index
-from support.shard_samples import contents, encoded, noise, stock_samples
+from support.shard_samples import contents, encoded, labels_by_source, noise, stock_samples
 
 IMAGES = [encoded(noise(n)) for n in range(4)]
 BASE64 = [base64.b64encode(image).decode() for image in IMAGES]
@@ -53,14 +53,39 @@ def test_each_row_keeps_its_image_and_label(tmp_path, text, flags, labels, class
         table(row="{}\t{}\tmore\tb'{}'\n"),
         table(row="{}\t{}\tdata:image/png;base64,{}\n"),
         table().replace("+", "-").replace("/", "_").replace("=", ""),
+        table(row="{2}\t{0}\t{1}\n"),
+        table(row="{2}\t{1}\t{0}\n"),
+        table(row="{0}\t{2}\t{1}\n"),
+        table(row="{0}\t{1}\t{2}\ta caption that is longer than the shortest image is\n"),
+        "id\twidth\timage\tclass\n" + table(row="{0}\t12\t{2}\t{1}\n"),
     ],
-    ids=["Windows", "header", "blanks", "quotes", "repr", "data URI", "URL-safe"],
+    ids=[
+        "Windows",
+        "header",
+        "blanks",
+        "quotes",
+        "repr",
+        "data URI",
+        "URL-safe",
+        "image first",
+        "label before key",
+        "label last",
+        "caption",
+        "titles",
+    ],
 )
 def test_a_file_gives_the_same_shards_however_it_was_saved(tmp_path, text):
     shard(tmp_path, table(), out="clean")
     (tmp_path / "train.lineidx").write_text("0\n17\n")  # stale
     assert shard(tmp_path, text, "--strict") == 0
     assert contents(tmp_path / "out") == contents(tmp_path / "clean")
+
+
+def test_beside_an_image_alone_a_column_that_repeats_is_the_label(tmp_path):
+    assert shard(tmp_path, table(["é", "e\u0301", "b", "b"], row="{2}\t{1}\n"), "--strict") == 0
+    assert read_index(tmp_path / "out").classes == ["b", "é"]
+    assert shard(tmp_path, table(row="{2}\t{0}\n"), "--strict", out="keys") == 0
+    assert labels_by_source(tmp_path / "keys") == {f"k{n}": False for n in range(4)}
 
 
 def test_only_the_first_row_can_be_a_header(tmp_path, capsys):
@@ -88,7 +113,7 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, capsys):
         (table().replace("\n", "\r"), "CR alone"),
         (table().encode("utf-16"), "not UTF-8"),
         (gzip.compress(table().encode(), mtime=0), "unpack it"),
-        ("key\tlabel\timage\n", "no row that ends in a base64 image"),
+        ("key\tlabel\timage\n", "no row with a base64 image"),
     ],
     ids=["mixed labels", "commas", "CR", "UTF-16", "gzip", "header only"],
 )

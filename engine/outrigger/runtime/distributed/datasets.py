@@ -1,7 +1,7 @@
 """Opening and fetching data on all of a job's ranks together."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from outrigger.data.dataset import Dataset
@@ -12,7 +12,9 @@ from outrigger_data.storage.access import Access
 from outrigger_data.storage.retrying import arrivals
 
 
-def open_on_ranks(sources: Sources, access: Access) -> Dataset:
+def open_on_ranks(
+    sources: Sources, access: Access, repeats: Sequence[float] | None = None
+) -> Dataset:
     """The ranks share the indexing and the checks, and all meet any mistake. A collective."""
     group = RankGroup(
         collectives.rank(),
@@ -21,7 +23,7 @@ def open_on_ranks(sources: Sources, access: Access) -> Dataset:
         collectives.own_cores(),
         len(collectives.host_ranks()),
     )
-    data = Dataset(sources, access, group)
+    data = Dataset(sources, access, group, repeats=repeats)
     data.check_files()
     return data
 

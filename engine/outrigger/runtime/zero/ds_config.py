@@ -16,7 +16,8 @@ import torch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.runtime.layers.cpu_layers import is_native
 from outrigger.runtime.layers.mixed_precision import DTYPES
-from outrigger.settings.definitions import DS_CONFIGS, Settings
+from outrigger.settings.definitions import Settings
+from outrigger.settings.value_types import DS_CONFIGS
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 

@@ -5,6 +5,7 @@ import logging
 from rich.table import Table
 
 from outrigger.data.dataset import Dataset
+from outrigger.data.repeats import Repeat
 from outrigger.methods.recipes import flag
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.logs import console
@@ -13,6 +14,7 @@ from outrigger.settings.definitions import OPTIMIZER_DEFAULTS, Settings, crop_in
 from outrigger.training.monitoring.knn_monitor import KnnMonitor
 from outrigger.training.trainer import Trainer
 from outrigger_data.errors import some
+from outrigger_data.shards.shard_sets import union
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         **({"frozen": some(frozen)} if frozen else {}),
         "start": start,
         "data": f"{len(data):,} {data.kind}; shards: {len(data.shard_sizes):,}",
+        **({"mix": _describe_mix(data)} if data.repeats or len(data.sets) > 1 else {}),
+        **({"scaling": str(scaling)} if (scaling := union(data.sets).scaling) else {}),
         "batch": f"{layout.effective} = {layout.per_rank} a rank × {layout.ranks} "
         f"× {layout.micro_batches} accumulated",
         "length": f"{length.steps:,} steps, {length.steps_per_epoch:,} an epoch",
@@ -68,6 +72,17 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
             log.warning("the %s is not compiled, since %s", network, reason)
     if getattr(settings, "warmup_epochs", 0) >= length.epochs:
         log.warning("the run ends inside its warm-up; lower --warmup-epochs")
+
+
+def _describe_mix(data: Dataset) -> str:
+    sets = [union(part) for part in data.parts] if data.repeats else data.sets
+    repeats = data.repeats or [Repeat(len(one.tars), 1) for one in sets]
+    counts = [repeat.count(one.samples) for one, repeat in zip(sets, repeats, strict=True)]
+    shares = [
+        f"{count / sum(counts):.1%} {one.name} ({one.samples:,} × {repeat.times:g})"
+        for one, repeat, count in zip(sets, repeats, counts, strict=True)
+    ]
+    return some(shares, "; ")
 
 
 def _describe_optimizer(settings: Settings) -> str:

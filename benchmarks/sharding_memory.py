@@ -1,0 +1,61 @@
+"""Peak memory and time of sharding a 20,000 px square TIFF and 2 GB of Parquet.
+
+    python benchmarks/sharding_memory.py FOLDER
+
+FOLDER needs 12 GB. Memory is the resident size of the command and its two workers together.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import simplejpeg
+import tifffile
+from pyarrow import parquet
+
+SIDE, TILE = 20_000, 512
+RANDOM = np.random.default_rng(0)
+
+
+def write_scene(file: Path) -> None:
+    ramp = np.arange(TILE, dtype=np.uint16)[:, None, None] * 6
+    tile = ramp + RANDOM.integers(0, 200, (TILE, TILE, 3), np.uint16)
+    tiles = (tile + np.uint16(n % 500) for n in range((-(-SIDE // TILE)) ** 2))
+    tifffile.imwrite(file, tiles, shape=(SIDE, SIDE, 3), dtype=np.uint16, tile=(TILE, TILE))
+
+
+def write_table(file: Path) -> None:
+    """One row group, which is the hardest case."""
+    photo = simplejpeg.encode_jpeg(RANDOM.integers(0, 256, (375, 500, 3), np.uint8), 70)
+    rows = 2_000_000_000 // len(photo)
+    images = [{"bytes": photo + n.to_bytes(4), "path": f"{n}.jpg"} for n in range(rows)]
+    table = pa.table({"image": images, "label": np.arange(rows) % 10})
+    parquet.write_table(table, file, row_group_size=rows, compression="none")
+
+
+def measure(*arguments: object) -> str:
+    command = [sys.executable, "-m", "outrigger", "shard", *map(str, arguments), "-j", "2"]
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(True))))
+        time.sleep(0.02)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return f"{peak / 1e6:.0f} MB, {time.perf_counter() - started:.0f} s"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[1]) as name:
+        folder = Path(name)
+        write_scene(scene := folder / "scene.tif")
+        print("TIFF:", measure("folder", scene, folder / "tiles", "--tile", TILE), flush=True)
+        write_table(table := folder / "train.parquet")
+        print("Parquet:", measure("parquet", table, folder / "rows"))

@@ -1,0 +1,41 @@
+"""Choosing the validation set's share of a source."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from outrigger_data.errors import UserError
+from outrigger_data.shards.index import NO_LABEL
+
+
+def groups_of(scenes: Iterable[str]) -> list[int]:
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(scene, len(numbers)) for scene in scenes]
+
+
+def held_out(share: float, labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
+    """Return a flag for each sample. A group, such as a scene's tiles, stays on one side.
+
+    Each class gives its share to within one group, and keeps at least one for training. Where
+    there are classes, unlabelled samples stay for training, since a score cannot use them.
+    """
+    _, first, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    order = np.random.RandomState([seed, 1]).permutation(len(first))
+    order = order[np.argsort(labels[first][order], kind="stable")]
+    classes, starts, counts = np.unique(labels[first][order], return_index=True, return_counts=True)
+    chosen, seen, taken = np.zeros(len(first), bool), 0, 0
+    for label, start, count in zip(classes.tolist(), starts.tolist(), counts.tolist(), strict=True):
+        if label != NO_LABEL or len(classes) == 1:
+            seen += count
+            own = share * count
+            owed = np.clip(int(share * seen + 0.5) - taken, int(own + 1e-9), np.ceil(own - 1e-9))
+            number = min(int(owed), count - 1)
+            chosen[order[start : start + number]] = True
+            taken += number
+    if not taken:
+        raise UserError(
+            f"--val-share {share:g} of {len(first):,} images leaves none for validation, as each "
+            "class keeps one for training and a scene's parts stay together; raise the share, or "
+            "shard other images as the validation set"
+        )
+    return chosen[group_of]

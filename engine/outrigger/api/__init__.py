@@ -1,0 +1,1 @@
+"""What `import outrigger` offers. Each function imports what it needs only when it is called."""

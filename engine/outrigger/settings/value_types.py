@@ -1,0 +1,117 @@
+"""The kinds of value that settings take: how each is spelt, checked and saved."""
+
+import os
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
+
+from outrigger_data.paths import full_path
+from outrigger_data.storage.data_patterns import absolute
+from outrigger_data.storage.redaction import without_secrets
+
+
+def up_to(most: int) -> AfterValidator:
+    """Mark a setting with one of `outrigger_data.limits`."""
+
+    def check(value: float | None) -> float | None:
+        if value is not None and value > most:
+            raise ValueError(f"the limit is {most:,}")
+        return value
+
+    return AfterValidator(check)
+
+
+FullPath = Annotated[Path, AfterValidator(full_path)]
+OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+DS_CONFIGS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+KEYWORDS = ("auto", "none", "timm", *DS_CONFIGS)
+"""These keep their meaning even beside a folder of that name."""
+
+
+def _full_if_local(source: str) -> str:
+    path = full_path(source)
+    return str(path) if source not in KEYWORDS and path.exists() else source
+
+
+Source = Annotated[str, AfterValidator(_full_if_local), PlainSerializer(without_secrets)]
+"""A name, a URL or a path.
+
+A path is made absolute, so that `config.yaml` works from anywhere. A URL is saved without
+its credentials.
+"""
+
+
+def _as_data(value: Any) -> Any:
+    value = os.fsdecode(value) if isinstance(value, bytes) else value  # pydantic would take it
+    return absolute(str(value)) if isinstance(value, str | os.PathLike | int) else value
+
+
+Data = Annotated[
+    list[Annotated[str, BeforeValidator(_as_data), PlainSerializer(without_secrets)]],
+    OneOrMore,
+    Field(min_length=1),
+]
+"""Paths, patterns, URLs and commands. Each is saved as a `Source` is."""
+
+
+def _in_seconds(value: Any) -> Any:
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text := str(value).strip().lower()):
+        return 3600 * int(match[1]) + 60 * int(match[2]) + int(match[3])
+    if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd]?)", text):
+        return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
+    raise ValueError("it should be seconds, or a time such as 90m, 3.5h, 2d or 23:50:00")
+
+
+Seconds = Annotated[float, BeforeValidator(_in_seconds)]
+
+
+def _is_a_range(values: list[float]) -> list[float]:
+    if len(values) != 2 or not 0 < values[0] <= values[1] <= 100:
+        raise ValueError("it should be two numbers above 0 and up to 100, the lower one first")
+    return values
+
+
+def _is_a_jitter(values: list[float]) -> list[float]:
+    if len(values) != 4 or min(values) < 0 or max(values) > 10 or values[3] > 0.5:
+        raise ValueError(
+            "it should be four numbers: brightness, contrast and saturation from 0 to 10, "
+            "and hue from 0 to 0.5"
+        )
+    return values
+
+
+def _per_channel(values: list[float]) -> list[float]:
+    if len(values) not in (1, 3) or not 0 <= min(values) <= max(values) <= 1:
+        raise ValueError("it should be one or three numbers from 0 to 1; divide levels by 255")
+    return values * 3 if len(values) == 1 else values
+
+
+def name_and_probability(word: str) -> tuple[str, float]:
+    """Read one value of `--augment`."""
+    match = re.fullmatch(r"(\w+)(?:=(\d+\.?\d*|\.\d+))?", word)
+    if not match or (probability := float(match[2] or 1)) > 1:
+        raise ValueError("it should be NAME, or NAME=P with a probability from 0 to 1")
+    return match[1].lower(), probability
+
+
+def _spelled_out(word: str) -> str:
+    """Two spellings of one value must not look like two runs."""
+    name, probability = name_and_probability(word)
+    return name if probability == 1 else f"{name}={Decimal(str(probability)):f}"
+
+
+Augment = Annotated[list[Annotated[str, AfterValidator(_spelled_out)]], OneOrMore]
+Mean = Annotated[list[float], OneOrMore, AfterValidator(_per_channel)]
+Deviation = Annotated[list[Annotated[float, Field(gt=0)]], OneOrMore, AfterValidator(_per_channel)]
+Range = Annotated[list[float], OneOrMore, AfterValidator(_is_a_range)]
+Jitter = Annotated[list[float], OneOrMore, AfterValidator(_is_a_jitter)]
+Probabilities = Annotated[list[Annotated[float, Field(ge=0, le=1)]], OneOrMore, Field(min_length=1)]
+"""One for the views that use the augmentation, or one for each view."""
+
+Repeats = Annotated[list[Annotated[float, Field(gt=0, le=1e6)]], OneOrMore, Field(min_length=1)]
