@@ -21,7 +21,7 @@ from photos import write_small_shards
 
 from outrigger.checkpoint.format import find_checkpoint
 from outrigger.runtime.distributed.launcher import free_port, rank_environment
-from outrigger.runtime.zero.ds_config import read_config
+from outrigger.settings.deepspeed_files import read_config
 from outrigger.tuning.trial_processes import session_members
 
 # This ResNet is smooth. A ReLU that flips turns rounding into a different gradient, and then

@@ -1,6 +1,51 @@
-"""Pretrain image encoders without labels, on DeepSpeed, from WebDataset shards."""
+"""Self-supervised pretraining of image encoders, on DeepSpeed, from WebDataset shards.
 
-from outrigger.api.sharding import shard
+The public Python API is `__all__` and `outrigger.plugin`. Every other module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from outrigger.cli.main import main
+from outrigger_data.errors import UserError
 
-__all__ = ["main", "shard"]
+if TYPE_CHECKING:
+    from outrigger.api.evaluating import embed, evaluate
+    from outrigger.api.models import export, load
+    from outrigger.api.sharding import Shards, shard
+    from outrigger.api.training import Run, train
+else:
+    # Python binds a subpackage's name when it is first imported. That must not hide the function.
+    importlib.import_module("outrigger.export")
+    del globals()["export"]
+
+__all__ = [
+    "Run",
+    "Shards",
+    "UserError",
+    "embed",
+    "evaluate",
+    "export",
+    "load",
+    "main",
+    "shard",
+    "train",
+]
+
+_HOMES = {
+    "evaluating": ("embed", "evaluate"),
+    "models": ("export", "load"),
+    "sharding": ("Shards", "shard"),
+    "training": ("Run", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"outrigger.api.{home}"), name)
+    raise AttributeError(f"module 'outrigger' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

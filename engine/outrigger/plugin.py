@@ -13,13 +13,14 @@ from outrigger.data.plugin_augmentations import AUGMENTATIONS, Augmentation
 from outrigger.data.views import View
 from outrigger.methods.base import Losses, Method, student_encoder
 from outrigger.methods.registry import METHODS, REPLACEABLE
-from outrigger.methods.schedules import Length, Rates, WarmupSettings, half_cosine
+from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.architectures import ALIASES
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.pretrained.teachers import load_teacher
 from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.methods.bases import WarmupSettings
 from outrigger_data.errors import UserError
 
 __all__ = [

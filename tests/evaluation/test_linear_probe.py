@@ -5,6 +5,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
+from outrigger.api.frozen_models import Encoding
 from outrigger.cli import eval as command
 from outrigger.data.dataset import Dataset
 from outrigger.data.evaluation_batches import RandomCrop
@@ -95,7 +96,7 @@ def flags(tmp_path_factory):
 
 def fit_beside_plain_pytorch(argv):
     args = command.parse(argv)
-    encoder, _ = command.load_encoder(args, 4)
+    encoder, _ = Encoding(args.model, vars(args)).load(4)
     data, before = Dataset(args.train_data), encoder.network.state_dict()
     before = {name: tensor.clone() for name, tensor in before.items()}
     probes, corrupt = augmented_probe.fit(encoder, data, 96, lr=3, epochs=2, batch=7)
@@ -146,4 +147,4 @@ def test_the_command_learns_the_colours_alike_on_one_and_two_ranks(ranks, flags,
 )
 def test_flags_that_make_no_sense_are_refused(flags, more, message):
     with pytest.raises(UserError, match=message):
-        command.parse([*flags, *more])
+        command.run(command.parse([*flags, *more]))

@@ -1,18 +1,25 @@
 import json
+import runpy
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import timm
 import torch
 import torchvision
+from PIL import Image
 from torch import nn
 
+import outrigger
 from outrigger.cli.main import main
+from outrigger.export import onnx_format, writer
 from outrigger.export.writer import export
 from outrigger.models.encoders import build_encoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.loading import load_model
+from outrigger.models.pretrained.sources import EXPORT_VERSION
 from outrigger_data.errors import UserError
+from support.small_runs import register_models
 from support.weight_samples import (
     as_moco_v3,
     assert_same_weights,
@@ -23,11 +30,18 @@ from support.weight_samples import (
     write_timm_folder,
 )
 
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+
 
 def run_of(folder, arch, size=32, **options):
     encoder = build_encoder(arch, size, **options)
     write_run(folder / "run", trained(Network(encoder)))
     return folder / "run", encoder.module
+
+
+def card_code(out):
+    code = (out / "README.md").read_text().split("```python")[1].split("```")[0]
+    return code.replace("THIS_FOLDER", str(out))
 
 
 def in_timm(folder):
@@ -55,6 +69,75 @@ def test_plain_timm_gives_our_features(tmp_path, arch, size, options):
         torch.testing.assert_close(exported(noise(size)), module(noise(size)))
 
 
+def test_a_vits_export_takes_other_sizes_and_a_dilated_resnets_loads_undilated(tmp_path):
+    vit = in_timm(export(run_of(tmp_path / "vit", "test_vit")[0], tmp_path / "a"))
+    assert vit.forward_features(torch.zeros(1, 3, 48, 80)).shape == (1, 1 + 3 * 5, 64)
+    out = export(run_of(tmp_path, "resnet18", output_stride=8)[0], tmp_path / "b")
+    for options, side in (({}, 8), ({"output_stride": 32}, 2)):
+        model = timm.create_model(f"local-dir:{out}", pretrained=True, **options)
+        assert model.eval().forward_features(noise(64)).shape[2] == side
+
+
+@pytest.mark.parametrize(("arch", "size"), [("test_vit", 32), ("torchvision:resnet18", 32)])
+def test_transformers_loads_any_of_timms_models_with_its_normalisation(tmp_path, arch, size):
+    run, module = run_of(tmp_path, arch, size)
+    out = export(run, tmp_path / "out", format="transformers")
+    exec(card_code(out), scope := {})
+    pixels = scope["processor"](Image.new("RGB", (50, 40), "white"))["pixel_values"]
+    assert pixels[0, :, 0, 0].tolist() == pytest.approx([2.2489, 2.4286, 2.64], abs=1e-4)
+    with torch.no_grad():
+        torch.testing.assert_close(scope["model"](pixels).pooler_output, module(pixels))
+        assert scope["model"](noise(2 * size)).pooler_output.shape[1] == module(pixels).shape[1]
+    assert_same_weights(load_model(str(out)).module, module)
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "cells", "takes_others"),
+    [("test_resnet", 64, 2, True), ("test_vit", 32, 2, True), ("small_swin", 32, 4, False)],
+)
+def test_onnxruntime_gives_our_features_at_any_batch(tmp_path, arch, size, cells, takes_others):
+    register_models()
+    run, _ = run_of(tmp_path, arch, size)
+    out = tmp_path / "m.onnx"
+    assert main(["export", run, out, "--feature-maps"]) == 0
+    session, encoder = onnxruntime.InferenceSession(out), outrigger.load(run)
+    for shape in [(5, 3, size, size), *[(1, 3, 96, 32)] * takes_others]:
+        pixels = torch.randn(shape, generator=torch.Generator().manual_seed(1))
+        features, cells_found = session.run(None, {"pixel_values": pixels.numpy()})
+        torch.testing.assert_close(torch.tensor(features), encoder(pixels), atol=1e-4, rtol=1e-4)
+        assert cells_found.shape[2:] == (shape[2] * cells // size, shape[3] * cells // size)
+    inputs = json.loads(session.get_modelmeta().custom_metadata_map["pretrained_cfg"])
+    assert inputs["mean"] == list(encoder.pretrained_cfg["mean"])
+    assert str(Path(timm.__file__).parent).encode() not in out.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("example", "arch", "out"), [("smp", "resnet18", "out"), ("deeplab", "resnet50", "out.pth")]
+)
+def test_the_segmentation_examples_train_a_step_from_the_exported_weights(
+    tmp_path, monkeypatch, capsys, example, arch, out
+):
+    run, module = run_of(tmp_path, arch, output_stride=16)
+    monkeypatch.setattr("sys.argv", ["", str(out := export(run, tmp_path / out))])
+    build = runpy.run_path(str(EXAMPLES / f"segment_{example}.py"), run_name="__main__")["build"]
+    assert capsys.readouterr().out.startswith("loss ")
+    model = build(out, 2)
+    assert_same_weights(model[0].encoder.model if example == "smp" else model.backbone, module)
+
+
+def test_an_export_whose_output_differs_is_not_kept(tmp_path, monkeypatch):
+    run, _ = run_of(tmp_path, "test_resnet")
+    monkeypatch.setattr(onnx_format, "_save", lambda *a: a[-1].write_bytes(b"x"))
+    monkeypatch.setattr(writer, "same_features", lambda *_: False)
+    for format in ("onnx", "transformers", "timm"):
+        with pytest.raises(UserError, match="nothing was written"):
+            export(run, tmp_path / "out", format=format)
+    monkeypatch.setattr("outrigger_data.extras.find_spec", lambda name: None)
+    with pytest.raises(UserError, match="`pip install onnx onnxscript onnxruntime`"):
+        export(run, tmp_path / "m.onnx")
+    assert list(tmp_path.iterdir()) == [run]
+
+
 def test_an_export_keeps_its_normalisation_and_is_a_model_itself(tmp_path):
     write_timm_folder(tmp_path / "source", "test_resnet", mean=0.5, std=0.25)
     out = export(tmp_path / "source", tmp_path / "out", output_stride=16, cropsize=48)
@@ -72,9 +155,7 @@ def test_an_export_keeps_its_normalisation_and_is_a_model_itself(tmp_path):
 def test_the_cards_code_loads_a_torchvision_export(tmp_path, arch, options):
     run, module = run_of(tmp_path, arch, 64, **options)
     out = export(run, tmp_path / "out", format="torchvision")
-    code = (out / "README.md").read_text().split("```python")[1].split("```")[0]
-    scope = {}
-    exec(code.replace("THIS_FOLDER", str(out)), scope)
+    exec(card_code(out), scope := {})
     with torch.no_grad():
         torch.testing.assert_close(scope["model"](noise(64)), module(noise(64)))
     assert_same_weights(load_model(str(out)).module, module)
@@ -85,7 +166,7 @@ def test_an_original_checkpoint_exports_its_student_or_its_teacher(tmp_path):
     torch.save({"state_dict": as_moco_v3(student, teacher)}, source := tmp_path / "moco.pth.tar")
     assert main(["export", str(source), str(tmp_path / "teacher"), "--teacher"]) == 0
     assert_same_weights(in_timm(tmp_path / "teacher"), teacher.encoder)
-    assert main(["export", str(source), str(tmp_path / "r18.pth"), "--format", "torchvision"]) == 0
+    assert main(["export", str(source), str(tmp_path / "r18.pth")]) == 0
     model = torchvision.models.resnet18()
     model.fc = nn.Identity()
     model.load_state_dict(torch.load(tmp_path / "r18.pth"))
@@ -110,7 +191,7 @@ def test_the_card_has_the_recipe_without_credentials_or_data_paths(tmp_path):
         ("/home/me/w.pth", "w.pth"),
         ("local-dir:../me/exports/a/", "a"),
         ("hf-hub:timm/resnet18.a1_in1k", "hf-hub:timm/resnet18.a1_in1k"),
-        ("facebook/dinov2-small", "facebook/dinov2-small"),
+        ("google/vit-base-patch16-224", "google/vit-base-patch16-224"),
     ],
 )
 def test_the_recipe_has_no_local_folders_and_nothing_about_the_job(tmp_path, source, shown):
@@ -193,7 +274,7 @@ def test_what_cannot_be_exported_writes_nothing(tmp_path, capsys, arch, flags, m
 def test_an_export_of_a_later_release_is_refused(tmp_path):
     out = export(run_of(tmp_path, "test_resnet")[0], tmp_path / "out")
     config = json.loads((out / "config.json").read_text())
-    config["outrigger"]["version"] += 1
+    config["outrigger"]["version"] = EXPORT_VERSION + 1
     (out / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="upgrade Outrigger"):
         load_model(str(out))

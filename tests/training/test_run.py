@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -115,6 +116,88 @@ def test_the_range_and_bands_travel_from_the_shards_into_the_export(run, tmp_pat
     assert again.scaling == {"bands": [5, 1, 2], "range": [[9, 3000]] * 3, "nodata": None}
     drawn = ["visualize", tmp_path / "export", tmp_path / "in/0.tif", "--pca", "--cropsize", 64]
     assert outrigger.main([*drawn, "--output-dir", tmp_path]) == 0
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_file_in_the_style_of_transformers_guide_trains_as_our_own_does(run, tmp_path, stage):
+    offload, auto = {"device": "cpu", "pin_memory": True}, dict.fromkeys
+    zero = {"stage": stage, "offload_optimizer": offload, "overlap_comm": True}
+    if stage == 2:
+        zero |= {
+            "reduce_bucket_size": 2e6,
+            "allgather_bucket_size": 2e6,
+            "round_robin_gradients": True,
+        }
+    else:
+        zero |= {"offload_param": offload, "sub_group_size": 1e9, "stage3_max_live_parameters": 1e9}
+        zero |= auto(("reduce_bucket_size", "stage3_prefetch_bucket_size"), "auto")
+        zero |= {"stage3_param_persistence_threshold": "auto"}
+        zero |= {"stage3_gather_16bit_weights_on_model_save": True}
+    config = {
+        **auto(("fp16", "bf16"), {"enabled": "auto"}),
+        "optimizer": {"type": "AdamW", "params": auto(("lr", "betas", "eps"), "auto")},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}},
+        "zero_optimization": zero,
+        **auto(("train_batch_size", "gradient_clipping", "gradient_accumulation_steps"), "auto"),
+    }
+    (file := tmp_path / "theirs.json").write_text(json.dumps(config))
+    values = {"lr": 0.01, "iters": 3, "batch_size": 6, "grad_accum": 2}
+    theirs, ours = (
+        run("theirs", 2, ds_config=str(file), **values),
+        run("ours", optimizer="adamw", **values),
+    )
+    assert_close(theirs, ours)
+    assert (
+        "its file: taken: optimizer adamw; overridden"
+        in (tmp_path / "theirs/train.log").read_text()
+    )
+
+
+def test_a_finished_run_goes_on_with_an_allowed_change_which_is_recorded(run, tmp_path):
+    first = run("run", iters=None, epochs=1)
+    longer = {"iters": None, "epochs": 2, "resume": "auto"}
+    with pytest.raises(UserError, match=r"--epochs was 1 and is now 2\b.*`--allow-change epochs`"):
+        run("run", **longer)
+    with pytest.raises(UserError, match=r"different run: --lr was 2.0 and is now 1.0\. "):
+        run("run", **longer, lr=1, allow_change="epochs")
+    with pytest.raises(UserError, match="--allow-change seed: a resume can change only"):
+        run("run", **longer, seed=1, allow_change="seed")
+    run("run", **longer, lr=1, allow_change=["--epochs", "lr"], stop_after=6)
+    second = run("run", **longer, lr=1)
+    assert second.metrics[:4] == first.metrics
+    assert second.column("lr")[4:] == run("fresh", iters=8, lr=1).column("lr")[4:]
+    changes = [
+        json.loads(line) for line in (tmp_path / "run/changes.jsonl").read_text().splitlines()
+    ]
+    assert changes == second.checkpoint.manifest["changes"]
+    assert [list(one.values()) for one in changes] == [[5, "epochs", 1, 2], [5, "lr", 2, 1]]
+    assert "which moves the learning rate from" in (tmp_path / "run/train.log").read_text()
+
+
+def train_with_scores(values, scores):
+    with mock.patch("outrigger.training.run.KnnMonitor.score", side_effect=scores):
+        train(values)
+
+
+def test_the_best_checkpoint_outlives_pruning_and_a_resume_and_can_be_picked(ranks, data, tmp_path):
+    values = SMALL | METHODS["mocov3"] | {"data": data["images"], "val_data": data["images"]}
+    values |= {
+        "output_dir": (folder := tmp_path / "run"),
+        "arch": "test_resnet",
+        "precision": "fp32",
+    }
+    values |= {"keep": 1, "eval_every": 1, "save_every": 5, "resume": "auto"}
+    ranks(2)(train_with_scores, values | {"stop_after": 4}, [90, 10, 30, math.nan, 20])
+    ranks(1)(train_with_scores, values, [25, 30])
+    assert [path.name for path in checkpoint_folders(folder)] == ["step-2", "step-6"]
+    best = outrigger.export(folder, tmp_path / "best", best=True)
+    assert "checkpoint of step 2" in (best / "README.md").read_text()
+    ranks(1)(
+        train_with_scores, values | {"resume": str(folder / "checkpoints/step-2")}, [1, 2, 40, 3]
+    )
+    assert [path.name for path in checkpoint_folders(folder)] == ["step-5", "step-6"]
+    with pytest.raises(UserError, match="scored with --val-data"):
+        outrigger.load(best, best=True)
 
 
 def test_a_queue_of_100_with_a_batch_of_32_survives_other_ranks(run, teacher):

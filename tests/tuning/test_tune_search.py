@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outrigger.methods.recipes import resolve
-from outrigger.runtime.zero.ds_config import place, read_config
+from outrigger.runtime.zero.ds_config import place
+from outrigger.settings.deepspeed_files import read_config
 from outrigger.settings.value_types import DS_CONFIGS
 from outrigger.tuning import search_space
 from outrigger.tuning.search import Result, Search

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import outrigger
-from outrigger.runtime.zero.ds_config import ConfigRefused
+from outrigger.settings.deepspeed_files import ConfigRefused
 from outrigger.tuning import search_folder
 from outrigger.tuning.search import Result
 from outrigger.tuning.search_space import Candidate

@@ -190,9 +190,12 @@ def _rows(file: Path, columns: _Columns, job: Conversion) -> Iterator[tuple[Entr
 
 
 def _stored_rows(file: Path, columns: list[str]) -> Iterator[dict[str, Any]]:
+    import pyarrow
+
     with _opened(file) as table:
         for number in range(table.num_row_groups):
             group = table.metadata.row_group(number)
             rows = max(1, min(1024, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)))
             for batch in table.iter_batches(rows, [number], columns, use_threads=False):
                 yield from batch.to_pylist()
+                pyarrow.default_memory_pool().release_unused()  # or it keeps several pages' worth

@@ -1,11 +1,18 @@
 """Checking a Python caller's arguments by their annotations, as a parser checks flags."""
 
+import os
 from collections.abc import Callable
 from functools import cache, wraps
-from pathlib import Path
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar
 
-from pydantic import AfterValidator, ConfigDict, Field, ValidationError, validate_call
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    validate_call,
+)
 
 from outrigger_data.errors import UserError, shortened, some
 from outrigger_data.limits import MOST_PROCESSES
@@ -14,7 +21,14 @@ from outrigger_data.paths import with_home
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-AnyPath = Annotated[str | Path, AfterValidator(with_home)]
+_AS_TEXT = BeforeValidator(lambda x: os.fsdecode(x) if isinstance(x, os.PathLike) else x)
+if TYPE_CHECKING:
+    AnyPath = str | os.PathLike[str]
+    Name = AnyPath
+else:
+    AnyPath = Annotated[str, _AS_TEXT, AfterValidator(with_home)]
+    Name = Annotated[str, _AS_TEXT]
+    """A path, or a name or URL that `Path` would garble."""
 Count = Annotated[int, Field(ge=1)]
 Workers = Annotated[int, Field(ge=0, le=MOST_PROCESSES)]
 
@@ -46,6 +60,8 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 def _in_words(problem: Any) -> str:
     place = problem["loc"][0]
     name = place if isinstance(place, str) else f"argument {place + 1}"
+    if problem["type"] == "unexpected_positional_argument":
+        return f"{name} must be given by its name"
     if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
         return f"{name} is not one of its arguments"
     if problem["type"].startswith("missing") and len(problem["loc"]) == 1:

@@ -13,14 +13,15 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file
-from torch import Tensor
 
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
+
+if TYPE_CHECKING:  # a run folder is looked at before torch is imported
+    from torch import Tensor
 
 FORMAT = "outrigger-checkpoint"
 VERSION = 1
@@ -46,10 +47,12 @@ class Checkpoint:
 
     path: Path
     manifest: dict[str, Any]
-    _parts: dict[str, dict[str, Tensor]] = field(repr=False, compare=False)
+    _parts: "dict[str, dict[str, Tensor]]" = field(repr=False, compare=False)
 
     @classmethod
     def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        from safetensors.torch import load_file
+
         manifest, file = _read_manifest(path), path
         parts: dict[str, dict[str, Tensor]] = {}
         files = {path / name: entry for name, entry in manifest["files"].items()}
@@ -75,7 +78,7 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest["step"]
 
-    def tensors(self, part: str) -> dict[str, Tensor]:
+    def tensors(self, part: str) -> "dict[str, Tensor]":
         """Return one part by name: `student`, `teacher`, `method` or `optimizer.KEY`."""
         is_stored = any(entry["part"] == part for entry in self.manifest["files"].values())
         return dict(self._parts[part]) if is_stored else {}

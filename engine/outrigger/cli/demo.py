@@ -7,7 +7,6 @@ from pathlib import Path
 
 from outrigger.cli.main import main as outrigger
 from outrigger.cli.parser import Parser
-from outrigger.runtime.distributed import devices
 from outrigger_data.convert import demo_images
 from outrigger_data.errors import UserError
 
@@ -46,6 +45,8 @@ def main(argv: list[str]) -> int:
 
 
 def _device_flags() -> list[str]:
+    from outrigger.runtime.distributed import devices  # imports torch
+
     try:
         if devices.count_gpus("auto") != 1:
             return []

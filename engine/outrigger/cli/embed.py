@@ -2,16 +2,15 @@
 
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
-from outrigger.cli.evaluation_options import add_encoding_arguments, load_encoder, run_on_ranks
+from outrigger.api.evaluating import write_embeddings
+from outrigger.cli.evaluation_options import add_encoding_arguments, print_once
 from outrigger.cli.parser import Parser
-from outrigger_data.flag_types import access
-from outrigger_data.storage.redaction import without_secrets
 
 
-def main(argv: list[str]) -> int:
-    args = parse(argv)
-    return run_on_ranks(["embed", *argv], args, lambda: run(args))
+def main(argv: list[str]) -> None:
+    print_once(run(parse(argv)))
 
 
 def parse(argv: list[str]) -> Namespace:
@@ -28,17 +27,9 @@ def parse(argv: list[str]) -> Namespace:
 
 
 def run(args: Namespace) -> str:
-    """One rank's part. Returns what to print."""
-    from outrigger.evaluation.embeddings import check_output, write_embeddings
-    from outrigger.evaluation.frozen_encoder import open_data
-    from outrigger.evaluation.labels import check_single_images
-
-    check_output(args.output, args.overwrite)
-    data = open_data(args.data, access(args), args.batch_size)
-    check_single_images(data, "--data")
-    encoder, about = load_encoder(args, args.batch_size)
-    about["data"] = [without_secrets(source) for source in args.data]
-    features = write_embeddings(encoder, data, args.output, args.overwrite, about)
-    shape = f"{len(data) - features.corrupt:,} x {features.values.shape[1]:,}"
-    left_out = f"; corrupt samples left out: {features.corrupt:,}" if features.corrupt else ""
-    return f"wrote {args.output}: {shape} features{left_out}"
+    options: Any = vars(args)
+    written = write_embeddings(args.model, args.data, args.output, args.overwrite, options)
+    left_out = "; corrupt samples left out: {corrupt:,}" * bool(written["corrupt"])
+    return f"wrote {args.output}: " + ("{samples:,} x {width:,} features" + left_out).format(
+        **written
+    )

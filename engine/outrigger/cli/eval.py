@@ -1,22 +1,17 @@
 """`outrigger eval`: score a frozen encoder on labelled shards."""
 
 import json
-import math
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
-from outrigger.cli import eval_dense
-from outrigger.cli.evaluation_options import (
-    add_encoding_arguments,
-    load_encoder,
-    positive,
-    run_on_ranks,
-)
+from outrigger.api.evaluating import evaluate
+from outrigger.api.frozen_models import EXAMPLES
+from outrigger.cli.evaluation_options import add_encoding_arguments, positive, print_once
 from outrigger.cli.parser import Parser
 from outrigger_data import flag_types
-from outrigger_data.errors import UserError
-from outrigger_data.flag_types import access
 
+DENSE_TITLES = {"knn": "dense kNN", "linear": "dense linear probe"}
 EVALUATIONS = {
     "knn": "Let each validation image's 20 nearest training images vote on its class.",
     "linear": "Train a linear classifier on the frozen encoder's features.",
@@ -24,15 +19,20 @@ EVALUATIONS = {
 }
 
 
-def main(argv: list[str]) -> int:
-    args = parse(argv)
-    work = eval_dense.run if args.evaluation == "dense" else run
-    return run_on_ranks(["eval", *argv], args, lambda: work(args))
+def main(argv: list[str]) -> None:
+    print_once(run(parse(argv)))
+
+
+def run(args: Namespace) -> str:
+    options = {name: value for name, value in vars(args).items() if name != "json"}
+    result = evaluate(**options)
+    describe = _describe_dense if args.kind == "dense" else _describe
+    return json.dumps(result) if args.json else describe(result)
 
 
 def parse(argv: list[str]) -> Namespace:
     parser = Parser(prog="outrigger eval", description="Score a frozen encoder on labelled shards.")
-    evaluations = parser.add_subparsers(dest="evaluation", required=True)
+    evaluations = parser.add_subparsers(dest="kind", required=True)
     for name, text in EVALUATIONS.items():
         usage = "%(prog)s MODEL --train-data DATA... --val-data DATA... [FLAGS]"
         one = evaluations.add_parser(name, usage=usage, help=text, description=text)
@@ -41,7 +41,19 @@ def parse(argv: list[str]) -> Namespace:
             one.add_argument(*flags, nargs="+", required=True, metavar="DATA", help=f"shards {use}")
         add_encoding_arguments(one, dense=name == "dense")
         one.add_argument("--json", action="store_true", help="print one JSON object")
-    eval_dense.add_arguments(evaluations.choices["dense"])
+    dense = evaluations.choices["dense"]
+    dense.add_argument(
+        "--protocol",
+        choices=DENSE_TITLES,
+        default="knn",
+        help="knn (default): the 30 nearest training cells vote. linear: a linear probe",
+    )
+    dense.add_argument(
+        "--preview",
+        type=Path,
+        metavar="FILE.png",
+        help=f"draw {EXAMPLES} validation images beside their truth and prediction",
+    )
     linear = evaluations.choices["linear"]
     linear.add_argument(
         "--protocol",
@@ -57,62 +69,7 @@ def parse(argv: list[str]) -> Namespace:
         nargs="+",
         help="learning rates for a batch of 256 (default: nine from 0.0001 to 1; for seed, 30)",
     )
-    args = parser.parse_args(argv)
-    if getattr(args, "protocol", None) == "seed" and len(args.lr or ()) > 1:
-        raise UserError(f"--protocol seed takes one --lr, not {len(args.lr)}; run it once for each")
-    return args
-
-
-def run(args: Namespace) -> str:
-    """One rank's part. Returns what to print."""
-    from outrigger.evaluation import augmented_probe, knn, linear_probe
-    from outrigger.evaluation.frozen_encoder import open_data
-    from outrigger.evaluation.labels import match_classes, warn_of_overlap
-    from outrigger.runtime.distributed import collectives
-
-    protocol = getattr(args, "protocol", None)
-    train = open_data(args.train_data, access(args), args.batch_size, shuffled=protocol == "seed")
-    val = open_data(args.val_data, access(args), args.batch_size)
-    classes = match_classes(train, val)
-    warn_of_overlap(train, val)
-    sharers = collectives.world_size() if protocol == "seed" else 1
-    encoder, about = load_encoder(args, math.ceil(args.batch_size / sharers))
-    queries = encoder.embed(val)
-
-    details: dict[str, Any] = {}
-    if protocol == "seed":
-        lr, epochs = (
-            args.lr[0] if args.lr else augmented_probe.RATE,
-            args.epochs or augmented_probe.EPOCHS,
-        )
-        accuracy, corrupt = augmented_probe.seed_probe(
-            encoder, train, queries, lr, epochs, args.batch_size
-        )
-        details = {"protocol": protocol, "epochs": epochs, "lr": lr, "batch_size": args.batch_size}
-    else:
-        bank = encoder.embed(train)
-        corrupt = bank.corrupt
-        if protocol == "grid":
-            epochs = args.epochs or linear_probe.EPOCHS
-            grid = linear_probe.grid_probe(bank, queries, args.lr or linear_probe.RATES, epochs)
-            accuracy = grid.accuracy
-            trials = [{"lr": lr, "held_out_top1": top1} for lr, top1 in grid.held_out_top1.items()]
-            details = {"protocol": protocol, "epochs": epochs, "lr": grid.lr, "grid": trials}
-        else:
-            accuracy = knn.knn_accuracy(bank, queries, len(classes))
-
-    result = {
-        "evaluation": args.evaluation,
-        "top1": accuracy.top1,
-        "top5": accuracy.top5,
-        "classes": len(classes),
-        "train_samples": len(train) - corrupt,
-        "val_samples": accuracy.samples,
-        "corrupt": corrupt + queries.corrupt,
-        **about,
-        **details,
-    }
-    return json.dumps(result) if args.json else _describe(result)
+    return parser.parse_args(argv)
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -127,3 +84,18 @@ def _describe(result: dict[str, Any]) -> str:
     return (text + "; corrupt samples left out: {corrupt:,}" * bool(result["corrupt"])).format(
         **result
     )
+
+
+def _describe_dense(result: dict[str, Any]) -> str:
+    text = (
+        DENSE_TITLES[result["protocol"]]
+        + ": mIoU {miou:.2f}%, pixel accuracy {pixel_accuracy:.2f}%\n"
+        "{arch} at {cropsize} px; {train_samples:,} training and {val_samples:,} validation images"
+        + "; a sample of {cells:,} training cells" * result["sampled"]
+        + "; corrupt samples left out: {corrupt:,}" * bool(result["corrupt"])
+    )
+    rows = [
+        f"{'-' if iou is None else f'{iou:.2f}':>8}  {name}"
+        for name, iou in result["class_iou"].items()
+    ]
+    return "\n".join([text.format(**result), f"{'IoU':>8}  class", *rows])

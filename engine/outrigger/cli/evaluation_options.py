@@ -1,20 +1,15 @@
-"""What `eval` and `embed` share: the flags that say how to encode, and starting the ranks."""
+"""What `eval` and `embed` share: the flags that say how to encode, and printing the result."""
 
-import sys
-from argparse import ArgumentTypeError, Namespace
+import os
+from argparse import ArgumentTypeError
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
-from outrigger.cli.export import add_model_arguments, model_from
+from outrigger.cli.export import add_model_arguments
 from outrigger.cli.parser import Parser
+from outrigger.runtime.distributed import environment
 from outrigger.settings.device_flag import DEVICE_HELP, DEVICES, device_name
 from outrigger_data import flag_types
-from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped
-from outrigger_data.storage.redaction import without_secrets
-
-if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
-    from outrigger.evaluation.frozen_encoder import FrozenEncoder
 
 
 def positive(most: float) -> Callable[[str], float]:
@@ -40,9 +35,7 @@ def add_ranks_and_device(parser: Parser) -> None:
 
 def add_encoding_arguments(parser: Parser, dense: bool = False) -> None:
     add_model_arguments(parser)
-    if dense:
-        parser.set_defaults(crop_pct=1.0)
-    else:
+    if not dense:
         parser.add_argument(
             "--crop-pct",
             "--crop_pct",
@@ -79,72 +72,7 @@ def add_encoding_arguments(parser: Parser, dense: bool = False) -> None:
     flag_types.add_access(parser)
 
 
-def run_on_ranks(argv: list[str], args: Namespace, work: Callable[[], str]) -> int:
-    """Run `outrigger ARGV` on the ranks. Standard output gets rank 0's result and nothing else."""
-    from outrigger.runtime.distributed import (
-        collectives,
-        devices,
-        diagnosis,
-        environment,
-        job,
-        launcher,
-        logs,
-    )
-
-    def work_as_rank() -> None:
-        job.check_ranks(args.ranks)
-        try:
-            result = work()
-        except Exception as error:
-            if memory := diagnosis.exhausted_memory(error):  # the job's advice is about training
-                raise UserError(
-                    f"{collectives.name(collectives.rank())} ran out of {memory} memory; use a "
-                    "smaller --batch-size"
-                ) from error
-            raise
-        if collectives.rank() == 0:
-            print("\n".join(map(escaped, result.split("\n"))), file=stdout, flush=True)
-
-    stdout = sys.stdout
-    if environment.is_rank(args.ranks):
-        logs.console.file = sys.stderr
-        return job.run_rank(work_as_rank, args.device)
-    if (ranks := devices.count_local_ranks(args.device, args.ranks)) > 1:
-        return launcher.launch(["-m", "outrigger", *argv], ranks)
-    job.run_alone(work_as_rank, args.device)  # which saves importing everything again
-    return 0
-
-
-def load_encoder(
-    args: Namespace, batch_size: int, dense: bool = False
-) -> tuple["FrozenEncoder", dict[str, Any]]:
-    """Return MODEL on this rank's device, and the facts that decide its features."""
-    from outrigger.checkpoint.format import reading_together
-    from outrigger.evaluation.frozen_encoder import FrozenEncoder
-    from outrigger.models.feature_maps import offer_feature_maps
-    from outrigger.models.network import Network
-    from outrigger.runtime.distributed import collectives, job
-    from outrigger.runtime.layers.mixed_precision import (
-        DTYPES,
-        inference_precision,
-        prepare_for_inference,
-    )
-
-    with reading_together(collectives.all_gather_objects):
-        encoder = model_from(args)
-    if dense:
-        offer_feature_maps(encoder.module, encoder.spec)
-    network = Network(encoder).eval().requires_grad_(False)
-    precision = inference_precision(args.precision, collectives.device())
-    prepare_for_inference(network, DTYPES[precision])
-    workers = job.default_workers() if args.workers is None else args.workers
-    about = {
-        "model": without_secrets(args.model),
-        "arch": encoder.spec.arch,
-        "teacher": encoder.is_teacher,
-        "output_stride": encoder.spec.output_stride,
-        "cropsize": encoder.spec.cropsize,
-        "crop_pct": args.crop_pct,
-        "precision": precision,
-    }
-    return FrozenEncoder(network, args.crop_pct, batch_size, workers), about
+def print_once(result: str) -> None:
+    """Under a launcher, every rank has the result."""
+    if not environment.is_launched() or os.environ["RANK"] == "0":
+        print("\n".join(map(escaped, result.split("\n"))), flush=True)

@@ -1,21 +1,27 @@
-"""`outrigger export`: write an encoder for timm or torchvision."""
+"""`outrigger export`: write an encoder for timm, torchvision, transformers or ONNX."""
 
-from argparse import BooleanOptionalAction, Namespace
+from argparse import BooleanOptionalAction
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import get_args
 
+from outrigger.api.models import Format, export
 from outrigger.cli.parser import Parser
 from outrigger_data import flag_types
 from outrigger_data.escaping import escaped
-
-if TYPE_CHECKING:  # torch is imported after parsing, so that --help is instant
-    from outrigger.models.encoders import Encoder
 
 
 def add_model_arguments(parser: Parser) -> None:
     """Add MODEL, and the flags that say what its keys cannot."""
     parser.add_argument(
-        "model", metavar="MODEL", help="a run folder, checkpoint, export, weight file or timm name"
+        "model",
+        metavar="MODEL",
+        help="a run folder, checkpoint, export, weight file, or a timm or hub name",
+    )
+    parser.add_argument(
+        "--best",
+        action=BooleanOptionalAction,
+        default=False,
+        help="a run's checkpoint with the best --val-data score, in place of its latest",
     )
     parser.add_argument(
         "--teacher",
@@ -36,18 +42,6 @@ def add_model_arguments(parser: Parser) -> None:
     )
 
 
-def model_from(args: Namespace) -> "Encoder":
-    from outrigger.models.pretrained.loading import load_model
-
-    return load_model(
-        args.model,
-        arch=args.arch,
-        output_stride=args.output_stride,
-        cropsize=args.cropsize,
-        teacher=args.teacher,
-    )
-
-
 def main(argv: list[str]) -> None:
     parser = Parser(
         prog="outrigger export",
@@ -55,21 +49,26 @@ def main(argv: list[str]) -> None:
     )
     add_model_arguments(parser)
     parser.add_argument(
-        "out", metavar="OUT", type=Path, help="a new folder; for torchvision, also FILE.pth"
+        "out", metavar="OUT", type=Path, help="a new folder, FILE.onnx, or FILE.pth for torchvision"
     )
-    parser.add_argument("--format", choices=("timm", "torchvision"), default="timm")
+    parser.add_argument(
+        "--format", choices=get_args(Format), help="default: by OUT's suffix, else timm"
+    )
+    parser.add_argument(
+        "--feature-maps",
+        action=BooleanOptionalAction,
+        default=False,
+        help="onnx: also give the last feature map",
+    )
     parser.add_argument(
         "--overwrite", action=BooleanOptionalAction, default=False, help="replace an earlier export"
     )
     args = parser.parse_args(argv)
-
-    from outrigger.export.writer import export  # after parsing, so that --help is instant
-
     out = export(**vars(args))
-    if args.format == "timm":
+    if not out.is_dir():
+        use = ", a state dict without the classifier" * (out.suffix != ".onnx")
+    elif args.format in (None, "timm"):
         use = f"; load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
-    elif out.is_dir():
-        use = "; its README.md shows how to load it"
     else:
-        use = ", a state dict without the classifier"
+        use = "; its README.md shows how to load it"
     print(escaped(f"wrote {out}{use}"))

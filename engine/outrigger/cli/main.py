@@ -20,9 +20,10 @@ COMMANDS = {
     "inspect": "count, verify and preview a sharded data set",
     "train": "pretrain on this machine",
     "tune": "find the fastest DeepSpeed config that fits a memory budget",
+    "compare": "show the settings, scores and curves of several runs",
     "eval": "score an encoder by nearest neighbours or a linear probe",
     "embed": "write an encoder's features of a data set, for search or clustering",
-    "export": "write a trained encoder for timm or torchvision",
+    "export": "write a trained encoder for timm, torchvision, transformers or ONNX",
     "visualize": "draw an encoder's activation maps over images",
 }
 

@@ -1,8 +1,9 @@
 """`outrigger train`: starts this machine's ranks or, under a launcher, is one of them."""
 
+from outrigger.api.training import check_before_start, train_as_rank
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
-from outrigger.runtime.distributed import devices, environment, job, launcher
+from outrigger.runtime.distributed import environment, launcher
 from outrigger.training.run_folder import check_not_moved
 from outrigger_data.errors import UserError
 
@@ -21,18 +22,19 @@ def main(argv: list[str]) -> int:
         settings, own = parse_settings(parser, argv)
         if own.config and "output_dir" not in own:
             check_not_moved(own.config, settings.output_dir)
+        ranks = check_before_start(settings, own.ranks)
     except UserError as mistake:
         if not environment.is_rank(None):
             raise
+        from outrigger.runtime.distributed import job
+
         return job.run_rank(lambda: None, mistake=str(mistake))
+    if not environment.is_rank(own.ranks):  # this process never imports torch, if it has no GPU
+        return launcher.launch(["-m", "outrigger", "train", *argv], ranks)
+    from outrigger.runtime.distributed import job
 
-    def train_as_rank() -> None:
+    def work() -> None:
         job.check_ranks(own.ranks)
-        from outrigger.training.run import train  # imports DeepSpeed, so the logs come first
+        train_as_rank(settings)
 
-        train(settings)
-
-    if environment.is_rank(own.ranks):
-        return job.run_rank(train_as_rank, settings.device, settings.timeout)
-    ranks = devices.count_local_ranks(settings.device, own.ranks)
-    return launcher.launch(["-m", "outrigger", "train", *argv], ranks)
+    return job.run_rank(work, settings.device, settings.timeout)

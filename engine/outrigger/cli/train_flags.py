@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from outrigger.cli.parser import Parser
+from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
 from outrigger.methods.recipes import flag, read_recipe, resolve, suggestion
-from outrigger.methods.registry import DEFAULT_METHOD, METHODS
 from outrigger.settings.definitions import SEVERAL_VALUES, Settings, declared, is_taken
+from outrigger.settings.shipped_files import shipped_recipes
 from outrigger_data.errors import UserError
 from outrigger_data.storage.redaction import without_secrets
 
@@ -33,23 +34,28 @@ def add_settings(parser: Parser, argv: Sequence[str] = ()) -> None:
 
     Where several methods have a setting of one name, the flag is that of the method in `argv`.
     """
-    parser.add_argument("--config", type=Path, metavar="RECIPE.yaml", help="flags override it")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="RECIPE",
+        help=f"a YAML file, which flags override; or one of {', '.join(shipped_recipes())}",
+    )
     # What launchers and DeepSpeed habits add to a command; the environment says the same.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
 
     owners: dict[str, list[str]] = {}
-    for method, definition in METHODS.items():
-        for name in definition.Settings.model_fields:
+    for method, definition in method_settings().items():
+        for name in definition.model_fields:
             owners.setdefault(name, []).append(method)
     groups: dict[str, Any] = {}
     chosen = _chosen_method(argv)
     for name, methods in owners.items():
-        title = "all methods" if len(methods) == len(METHODS) else " and ".join(methods)
+        title = "all methods" if len(methods) == len(method_settings()) else " and ".join(methods)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         owner = chosen if chosen in methods else methods[0]
-        _add_setting(groups[title], METHODS[owner].Settings, name, methods)
+        _add_setting(groups[title], method_settings()[owner], name, methods)
 
 
 def _chosen_method(argv: Sequence[str]) -> str:
@@ -77,7 +83,7 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
     elif get_origin(field.annotation) is Literal:
         options["metavar"] = "|".join(get_args(field.annotation))
     elif name == "method":
-        options["metavar"] = "|".join(METHODS)
+        options["metavar"] = "|".join(method_settings())
     elif name in ("time_limit", "timeout"):
         options["metavar"] = "TIME"
     elif name == "pretrained":
@@ -97,7 +103,7 @@ def _defaults(name: str, methods: list[str]) -> str:
         return f" (default: {DEFAULT_METHOD})"
     values = {}
     for method in methods:
-        settings = METHODS[method].Settings
+        settings = method_settings()[method]
         field = settings.model_fields[name]
         value = settings.defaults.get(name, None if field.is_required() else field.default)
         if value is not None:
@@ -110,7 +116,7 @@ def _defaults(name: str, methods: list[str]) -> str:
 def parse_settings(parser: Parser, argv: list[str]) -> tuple[Settings, argparse.Namespace]:
     """Return the resolved settings, and the namespace for the command's own flags."""
     namespace, unknown = parser.parse_known_args([with_dashes(word) for word in argv])
-    names = {name for method in METHODS.values() for name in method.Settings.model_fields}
+    names = {name for method in method_settings().values() for name in method.model_fields}
     for word in unknown:
         typed = word.partition("=")[0]
         if typed in RETIRED:

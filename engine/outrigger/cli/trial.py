@@ -49,7 +49,7 @@ def as_rank(folder: Path, request: dict[str, Any]) -> None:
     from outrigger.cli.parser import Parser
     from outrigger.cli.train_flags import add_settings, parse_settings
     from outrigger.models.encoders import first_line
-    from outrigger.runtime.zero.ds_config import ConfigRefused
+    from outrigger.settings.deepspeed_files import ConfigRefused
     from outrigger.tuning.trial_steps import measure
 
     try:

@@ -4,7 +4,8 @@ from argparse import BooleanOptionalAction
 from functools import partial
 from pathlib import Path
 
-from outrigger.cli.export import add_model_arguments, model_from
+from outrigger.api.models import load_encoder
+from outrigger.cli.export import add_model_arguments
 from outrigger.cli.parser import Parser
 from outrigger_data.escaping import escaped
 
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> None:
 
     if not args.pca:
         maps.require_grad_cam()
-    encoder = model_from(args)
+    encoder = load_encoder(args.model, vars(args))  # type: ignore[arg-type]
     read = partial(maps.read_image, stored=encoder.spec.scaling)
     # A bad image is named before anything is written.
     sizes, images = [read(path).shape[1::-1] for path in args.images], map(read, args.images)

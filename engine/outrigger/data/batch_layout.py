@@ -1,8 +1,10 @@
 """How a step's batch is divided into micro-batches and among the ranks."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,6 @@ class BatchLayout:
         starts = [(j * self.ranks + rank) * self.per_rank for j in range(self.micro_batches)]
         return [slice(start, start + self.per_rank) for start in starts]
 
-    def in_batch_order(self, gathered: Tensor) -> Tensor:
+    def in_batch_order(self, gathered: "Tensor") -> "Tensor":
         """Rearrange `(ranks, a rank's rows, ...)` as `(effective batch, ...)`."""
         return gathered.unflatten(1, (self.micro_batches, -1)).transpose(0, 1).flatten(0, 2)

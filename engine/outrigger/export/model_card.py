@@ -4,9 +4,8 @@ from pathlib import PurePath
 from typing import Any
 
 from outrigger.methods.recipes import as_yaml
-from outrigger.models.architectures import Call
 from outrigger.models.encoders import Encoder
-from outrigger.models.pretrained import dinov2_hub_keys
+from outrigger.models.pretrained.sources import HUB_NAME
 from outrigger.settings.definitions import Settings, declared
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.storage.redaction import without_secrets
@@ -25,19 +24,20 @@ def shareable(value: Any, key: str = "") -> Any:
         return [shareable(item) for item in value]
     if not isinstance(value, str):
         return value
-    remote = "://" in value or value.startswith(("hf-hub:", "timm/", *dinov2_hub_keys.REPOSITORIES))
+    remote = "://" in value or value.startswith("hf-hub:")
+    remote = remote or bool(HUB_NAME.fullmatch(value))  # a local path is stored as absolute
     if key in SOURCES and not remote:
         return PurePath(value.removeprefix("local-dir:")).name
     return without_secrets(value)
 
 
-def model_card(encoder: Encoder, call: Call, provenance: dict[str, Any], code: list[str]) -> str:
+def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: list[str]) -> str:
     """`code` is the lines of Python that load the export."""
     spec = encoder.spec
     source = provenance["source"] + (", EMA teacher" if provenance["teacher"] else "")
     lines = [
         "---",
-        f"library_name: {call.library}",
+        f"library_name: {format}",
         "pipeline_tag: image-feature-extraction",
         "---",
         "",
@@ -57,7 +57,6 @@ def model_card(encoder: Encoder, call: Call, provenance: dict[str, Any], code: l
         "",
         "```python",
         *code,
-        "model.eval()",
         "```",
     ]
     if spec.scaling:

@@ -2,22 +2,27 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from outrigger.models.architectures import Call, classifier_name
-from outrigger.models.pretrained.weight_files import Tensors
+from outrigger.models.encoders import Encoder
+from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS
 
 
-def write_weights(tensors: Tensors, file: Path) -> None:
+def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
+    (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    tensors, file = encoder.module.state_dict(), folder / EXPORT_WEIGHTS["torchvision"]
     torch.save(tensors, file)
 
 
-def load(weights: Path, call: Call) -> tuple[nn.Module, list[str]]:
+def load(folder: Path, call: Call) -> tuple[nn.Module, list[str]]:
     """Load the export as a user would. Also return the lines of Python that do so."""
     import torchvision
 
+    weights = folder / EXPORT_WEIGHTS["torchvision"]
     module = torchvision.models.get_model(call.name, **call.arguments)
     classifier = classifier_name(module)
     module.set_submodule(classifier, nn.Identity())

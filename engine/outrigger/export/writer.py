@@ -1,18 +1,19 @@
-"""Writing an encoder so that plain timm or torchvision loads it."""
+"""Writing an encoder so that another library loads it, with no Outrigger."""
 
 import json
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from outrigger.export import timm_format, torchvision_format
+from outrigger.export import onnx_format, timm_format, torchvision_format, transformers_format
 from outrigger.export.model_card import model_card, shareable
-from outrigger.models.architectures import SWAV_WIDTHS, Call, resolve
-from outrigger.models.encoders import REFUSALS, Encoder, first_line
+from outrigger.models.architectures import SWAV_WIDTHS, Call, any_size_arguments, resolve
+from outrigger.models.encoder_spec import EncoderSpec
+from outrigger.models.encoders import REFUSALS, Encoder, first_line, same_features
 from outrigger.models.pretrained import checkpoint_layouts
 from outrigger.models.pretrained.sources import (
     EXPORT_CONFIG,
@@ -21,13 +22,26 @@ from outrigger.models.pretrained.sources import (
     find_weights,
     read_config,
 )
-from outrigger.models.pretrained.state_dict_mapping import restore, same_features
+from outrigger.models.pretrained.state_dict_mapping import restore
 from outrigger_data.errors import UserError
+from outrigger_data.extras import require
 from outrigger_data.paths import with_home
 
-FORMATS = {"timm": timm_format, "torchvision": torchvision_format}
+FORMATS = {
+    "timm": timm_format,
+    "torchvision": torchvision_format,
+    "transformers": transformers_format,
+}
 CARD = "README.md"
-FILE_SUFFIXES = (".pth", ".pt")
+FILE_SUFFIXES = {".pth": "torchvision", ".pt": "torchvision", ".onnx": "onnx"}
+OWN_FILES = {
+    EXPORT_CONFIG,
+    CARD,
+    *EXPORT_WEIGHTS.values(),
+    transformers_format.PROCESSOR,
+    onnx_format.FILE,
+    f"{onnx_format.FILE}.data",
+}
 SCRATCH = ".outrigger-export-"
 
 # The same networks, with the same keys, in both libraries.
@@ -42,36 +56,41 @@ def export(
     model: str | Path,
     out: str | Path,
     *,
-    format: str = "timm",
+    format: str | None = None,
+    feature_maps: bool = False,
     teacher: bool | None = None,
     arch: str | None = None,
     output_stride: int | None = None,
     cropsize: int | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write MODEL's encoder as the folder `out`; for torchvision, `out` may be a `.pth` file.
+    """Write MODEL's encoder as the folder `out`; for torchvision and ONNX, `out` may be a file.
 
     The export appears only once the library has loaded it and given the encoder's features.
     """
     out = with_home(out)
     source = with_home(str(model).removeprefix("local-dir:"))
-    single_file = out.suffix in FILE_SUFFIXES and not out.is_dir()
-    if format not in EXPORT_WEIGHTS:
-        raise UserError(f"the format {format!r} is unknown; use timm or torchvision")
-    if single_file and format == "timm":
+    by_suffix = None if out.is_dir() else FILE_SUFFIXES.get(out.suffix)
+    format = format or by_suffix or "timm"
+    single_file = format == by_suffix
+    if by_suffix == "torchvision" and not single_file:
         raise UserError(
-            f"a timm export is a folder; drop {out.suffix}, or add --format torchvision"
+            f"a {format} export is a folder; drop {out.suffix}, or use --format torchvision"
         )
+    if feature_maps and format != "onnx":
+        raise UserError("--feature-maps is for ONNX; the other formats' libraries give them anyway")
+    if format in ("transformers", "onnx"):
+        require(format, f"--format {format}")
     check_destination(out, source, overwrite)
 
     weights = find_weights(str(model))
-    encoder = restore(
-        weights, arch=arch, output_stride=output_stride, cropsize=cropsize, teacher=teacher
-    )
+    how: dict[str, Any] = {"output_stride": output_stride, "cropsize": cropsize, "teacher": teacher}
+    encoder = restore(weights, arch=arch, any_size=format == "onnx", **how)
     call = library_call(encoder, format)
     provenance = {"source": weights.kind, "teacher": encoder.is_teacher}
     provenance |= shareable(weights.provenance)
-    config = describe(encoder, call, provenance)
+    config = describe(encoder, call, format, provenance)
+    del weights
 
     target = out.resolve()
     # A folder that exists stays: it may be a mount point, or somebody's working directory.
@@ -80,25 +99,48 @@ def export(
     with tempfile.TemporaryDirectory(dir=home, prefix=SCRATCH) as scratch:
         folder = Path(scratch) / "new"  # the scratch folder itself is private to this user
         folder.mkdir()
-        (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        FORMATS[format].write_weights(encoder.module.state_dict(), folder / EXPORT_WEIGHTS[format])
-        reloaded, code = reload(folder / EXPORT_WEIGHTS[format], call)
-        if not same_features(encoder.module, reloaded, encoder.spec.cropsize):
+        try:
+            if format == "onnx":
+                name = target.name if single_file else onnx_format.FILE
+                code = _write_onnx(encoder, config, folder / name, feature_maps)
+            else:
+                name, code = EXPORT_WEIGHTS.get(format, ""), _write(encoder, call, config, folder)
+        except REFUSALS as error:
             raise UserError(
-                f"{format}'s {call.name} does not give this encoder's features, so nothing was "
-                "written; try the other --format"
-            )
-        card = model_card(encoder, call, provenance, code)
-        (folder / CARD).write_text(card, encoding="utf-8")
+                f"{format} cannot hold this encoder ({first_line(error)}), so nothing was written; "
+                "try another --format"
+            ) from error
+        (folder / CARD).write_text(model_card(encoder, format, provenance, code), encoding="utf-8")
         check_destination(out, source, overwrite)  # loading may have taken minutes
-        if target.is_dir():
-            for name in (EXPORT_WEIGHTS[format], CARD, EXPORT_CONFIG):
+        if single_file:
+            with suppress(FileNotFoundError):  # a large ONNX model's weights
+                (folder / f"{name}.data").replace(f"{target}.data")
+            (folder / name).replace(target)
+        elif target.is_dir():
+            names = {file.name for file in folder.iterdir()}
+            for name in sorted(names, key=EXPORT_CONFIG.__eq__):
                 (folder / name).replace(target / name)
-            for name in set(EXPORT_WEIGHTS.values()) - {EXPORT_WEIGHTS[format]}:
+            for name in OWN_FILES - names:
                 (target / name).unlink(missing_ok=True)
         else:
-            (folder / EXPORT_WEIGHTS[format] if single_file else folder).replace(target)
+            folder.replace(target)
     return out
+
+
+def _write(encoder: Encoder, call: Call, config: dict[str, Any], folder: Path) -> list[str]:
+    """Write and check the files, and return the lines of Python that load them."""
+    writer = FORMATS[config["outrigger"]["format"]]
+    writer.write(encoder, config, folder)
+    reloaded, code = writer.load(folder, call)
+    if not same_features(encoder.module, reloaded.eval(), encoder.spec.cropsize):
+        raise ValueError(f"its {call.name} gives other features")
+    return [*code, "model.eval()"]
+
+
+def _write_onnx(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> list[str]:
+    any_size = onnx_format.write(encoder, config, file, maps)
+    (file.parent / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    return onnx_format.code(file.name, maps, any_size)
 
 
 def check_destination(out: Path, model: Path, overwrite: bool) -> None:
@@ -107,13 +149,13 @@ def check_destination(out: Path, model: Path, overwrite: bool) -> None:
     if not out.is_dir():
         if out.resolve() == model.resolve():
             raise UserError(f"{out} is the model being exported; choose another place")
-        replaceable = out.suffix in FILE_SUFFIXES and is_bare_state_dict(out)
+        kind = FILE_SUFFIXES.get(out.suffix)
+        replaceable = kind == "onnx" or (kind is not None and is_bare_state_dict(out))
     else:
         names = {e.name for e in out.iterdir() if not e.name.startswith((SCRATCH, "lost+found"))}
         if not names:
             return
-        ours = {EXPORT_CONFIG, CARD, *EXPORT_WEIGHTS.values()}
-        replaceable = names <= ours and "outrigger" in read_config(out)
+        replaceable = names <= OWN_FILES and "outrigger" in read_config(out)
     if not replaceable:
         raise UserError(f"{out} exists and holds more than an export; choose another place")
     if not overwrite:
@@ -143,6 +185,9 @@ def library_call(encoder: Encoder, format: str) -> Call:
         )
     call = resolve(spec)
     name = call.name.partition(".")[0]
+    if format == "onnx" or call.library == format == "transformers":
+        return call
+    format = "timm" if format == "transformers" else format  # which it wraps
     if call.library != format:
         if name not in IN_BOTH:
             raise UserError(f"{spec.arch} is {call.library}'s model; use --format {call.library}")
@@ -155,14 +200,12 @@ def library_call(encoder: Encoder, format: str) -> Call:
         call = resolve(replace(spec, arch=name if format == "timm" else f"torchvision:{name}"))
     # How the first weights were drawn is of no use to a model that loads its own.
     arguments = {k: v for k, v in call.arguments.items() if not k.startswith("zero_init")}
-    return Call(call.library, name, arguments)
+    return Call(call.library, name, arguments | any_size_arguments(spec))
 
 
-def describe(encoder: Encoder, call: Call, provenance: dict[str, Any]) -> dict[str, Any]:
-    """Return `config.json`: timm's fields, and ours under `outrigger`."""
-    spec = encoder.spec
-    usual = getattr(encoder.module, "pretrained_cfg", {"first_conv": "conv1", "classifier": "fc"})
-    inputs = {
+def input_config(spec: EncoderSpec) -> dict[str, Any]:
+    """Return how to prepare an image, in the words of timm's `pretrained_cfg`."""
+    return {
         "input_size": [3, spec.cropsize, spec.cropsize],
         "interpolation": "bilinear",
         "crop_pct": 0.875,
@@ -171,6 +214,14 @@ def describe(encoder: Encoder, call: Call, provenance: dict[str, Any]) -> dict[s
         "std": spec.std,
         "num_classes": 0,
     }
+
+
+def describe(
+    encoder: Encoder, call: Call, format: str, provenance: dict[str, Any]
+) -> dict[str, Any]:
+    """Return `config.json`: timm's fields, and ours under `outrigger`."""
+    spec, inputs = encoder.spec, input_config(encoder.spec)
+    usual = getattr(encoder.module, "pretrained_cfg", {"first_conv": "conv1", "classifier": "fc"})
     if call.library == "timm":
         kept = ("fixed_input_size", "first_conv", "classifier")
         inputs |= {key: usual[key] for key in kept if key in usual}
@@ -181,20 +232,9 @@ def describe(encoder: Encoder, call: Call, provenance: dict[str, Any]) -> dict[s
         "model_args": call.arguments,
         "pretrained_cfg": inputs,
         "outrigger": {
-            "version": EXPORT_VERSION,
-            "format": call.library,
+            "version": 1 if format in ("timm", "torchvision") else EXPORT_VERSION,
+            "format": format,
             "encoder": spec.to_dict(),
             "provenance": provenance,
         },
     }
-
-
-def reload(weights: Path, call: Call) -> tuple[nn.Module, list[str]]:
-    try:
-        module, code = FORMATS[call.library].load(weights, call)
-    except REFUSALS as error:
-        raise UserError(
-            f"{call.library} cannot load this export ({first_line(error)}), so nothing was "
-            "written; try the other --format"
-        ) from error
-    return module.eval(), code

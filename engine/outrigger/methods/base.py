@@ -172,6 +172,7 @@ def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:
     `options` go to `build_encoder`: `model_args` for timm, and `extra_sizes` of other views.
     """
     options.setdefault("drop_path", settings.shared("drop_path"))
+    options["model_args"] = settings._model_args | dict(options.get("model_args") or {})
     if width := settings.shared("cropwidth"):
         options["extra_sizes"] = (*options.get("extra_sizes", ()), width)
     encoder = build_encoder(

@@ -3,10 +3,9 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, Self
 
 import torch
-from pydantic import model_validator
 from torch import Tensor
 
 from outrigger.data.views import View
@@ -25,76 +24,14 @@ from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.prototype_network import Output, PrototypeHead, PrototypeNetwork
 from outrigger.models.stochastic_depth import drop_paths
 from outrigger.models.vit_tokens import patch_size
-from outrigger.settings.definitions import Settings, setting
-from outrigger.settings.value_types import LowerCase, up_to
+from outrigger.settings.methods.dinov2 import DinoV2Settings
 from outrigger_data.errors import UserError
-from outrigger_data.limits import LARGEST_CROP, MOST_LOCAL_CROPS, MOST_PROTOTYPES, WIDEST_HEAD
 
 STUDENT_TEMP = 0.1
 CENTRE_MOMENTUM = 0.9
 LAST_LR = 1e-6
 LOCAL_SHARE = 96 / 224
 CENTRES = ("class_centre", "patch_centre")
-
-
-def share(help: str, default: float) -> Any:
-    return setting(f"share of the run in which {help}", default, ge=0, le=1)
-
-
-class DinoV2Settings(Settings):
-    defaults: ClassVar[dict[str, Any]] = {
-        "method": "dinov2",
-        "arch": "vit_small_patch14_dinov2",
-        "batch_size": 1024,
-        "iters": 125_000,
-        "optimizer": "adamw",
-        "lr": 4e-3,
-        "weight_decay": 0.04,
-        "weight_decay_end": 0.4,
-        "decay_norm_bias": False,
-        "layer_decay": 0.9,
-        "clip_grad": 3.0,
-        "drop_path": 0.3,
-        "crop_min": 0.32,
-        "sync_bn": True,
-    }
-
-    local_crops: Annotated[int, up_to(MOST_LOCAL_CROPS)] = setting(
-        "small views of each image, which only the student sees", 8, ge=0
-    )
-    local_cropsize: Annotated[int | None, up_to(LARGEST_CROP)] = setting(
-        "their side, in pixels (default: 3/7 of --cropsize, in whole patches)", None, gt=0
-    )
-    prototypes: Annotated[int, up_to(MOST_PROTOTYPES)] = setting("outputs of a head", 65_536, gt=1)
-    head_hidden_dim: Annotated[int, up_to(WIDEST_HEAD)] = setting("its hidden width", 2048, gt=0)
-    head_bottleneck_dim: int = setting("the width of its prototypes", 256, gt=0, le=1024)
-    separate_ibot_head: bool = setting("give the patch tokens a head of their own", False)
-    targets: Annotated[Literal["center", "sinkhorn"], LowerCase] = setting(
-        "how the teacher's outputs are balanced: by centring, or by Sinkhorn-Knopp", "center"
-    )
-    ibot_weight: float = setting("weight of the loss on masked patches", 1.0, ge=0)
-    koleo_weight: float = setting("weight of the KoLeo regulariser", 0.1, ge=0)
-    koleo_group: int = setting("KoLeo compares so many rows, or a whole micro-batch", 64, gt=1)
-    teacher_momentum: float = setting("of the EMA; it rises from here to 1", 0.992, ge=0, le=1)
-    teacher_temp: float = setting("the teacher's temperature", 0.07, ge=0.005)
-    warmup_teacher_temp: float = setting("its value at the first step", 0.04, ge=0.005)
-    teacher_temp_warmup_ratio: float = share("that temperature warms up", 0.3)
-    warmup_ratio: float = share("the learning rate warms up", 0.1)
-    freeze_last_layer_ratio: float = share("the prototypes stay as they are", 0.01)
-    patch_embed_lr_scale: float = setting(
-        "the patch embedding's learning rate, as a multiple of its layer's", 0.2, ge=0
-    )
-    momentum: float = setting("momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1)
-
-    @property
-    def scaled_lr(self) -> float:
-        return self.lr * math.sqrt(self.effective_batch / 1024) if self.scale_lr else self.lr
-
-    @model_validator(mode="after")
-    def _has_neighbours(self) -> Self:
-        if self.koleo_weight and self.batch_size < 2:
-            raise ValueError("KoLeo needs two samples; raise --batch-size, or use --koleo-weight 0")
-        return self
 
 
 @dataclass(frozen=True)
@@ -118,7 +55,7 @@ class DinoV2(Method[DinoV2Settings]):
 
     @classmethod
     def build(cls, settings: DinoV2Settings) -> Self:
-        if (patch := patch_size(settings.arch)) is None:
+        if (patch := patch_size(settings.arch, settings._model_args)) is None:
             raise UserError(
                 f"DINOv2 masks a ViT's patches, and {settings.arch} is not one of timm's plain "
                 "ViTs; use one such as -a vit_small_patch14_dinov2, or another --method"

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
-from pydantic import model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,48 +12,13 @@ from outrigger.data.views import View
 from outrigger.methods.base import Losses, Method, share_nearest_own, student_encoder
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
-from outrigger.methods.teacher_settings import FrozenTeacherSettings
 from outrigger.models.encoders import Encoder
 from outrigger.models.feature_maps import offer_feature_maps, pooled_and_map
 from outrigger.models.network import Network
 from outrigger.models.pretrained.teachers import load_teacher
-from outrigger.settings.definitions import setting
-from outrigger.settings.value_types import LowerCase
+from outrigger.settings.methods.distill import DistillSettings
 
 RELATIONS_TEMP = 0.07
-
-
-class DistillSettings(FrozenTeacherSettings):
-    defaults: ClassVar[dict[str, Any]] = {
-        "method": "distill",
-        "arch": "resnet18",
-        "batch_size": 256,
-        "epochs": 100,
-        "optimizer": "adamw",
-        "lr": 2e-3,
-        "scale_lr": False,
-        "weight_decay": 0.05,
-        "decay_norm_bias": False,
-        "clip_grad": 1.0,
-        "crop_min": 0.3,
-        "sync_bn": True,
-    }
-
-    patch_loss: Annotated[Literal["cosine", "relations"], LowerCase] = setting(
-        "what a patch copies: its features, or its similarities to its image's patches", "cosine"
-    )
-    patch_weight: float = setting("weight of the loss on patch features", 1.0, ge=0)
-    pooled_weight: float = setting("weight of the loss on pooled features", 0.1, ge=0)
-    warmup_ratio: float = setting(
-        "share of the run in which the learning rate warms up", 0.05, ge=0, lt=1
-    )
-    momentum: float = setting("momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1)
-
-    @model_validator(mode="after")
-    def _has_a_loss(self) -> Self:
-        if not (self.patch_weight or self.pooled_weight):
-            raise ValueError("--patch-weight and --pooled-weight are both 0; raise one of them")
-        return self
 
 
 class Features(NamedTuple):

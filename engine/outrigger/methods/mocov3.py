@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,40 +11,11 @@ from torch.nn import functional as F
 
 from outrigger.data.views import View
 from outrigger.methods.base import Method, student_encoder
-from outrigger.methods.schedules import Length, Rates, WarmupSettings, half_cosine
+from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.models.encoders import Encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
-from outrigger.settings.definitions import Settings, setting
-from outrigger.settings.value_types import up_to
-from outrigger_data.limits import WIDEST_HEAD
-
-
-class MomentumTeacherSettings(Settings):
-    moco_dim: Annotated[int, up_to(WIDEST_HEAD)] = setting("width of the embedding", 256, gt=0)
-    moco_mlp_dim: Annotated[int, up_to(WIDEST_HEAD)] = setting(
-        "hidden width of the heads", 4096, gt=0
-    )
-    moco_m: float = setting("momentum of the EMA teacher", 0.99, ge=0, le=1)
-    moco_m_cos: bool = setting("raise the teacher's momentum to 1 along a half cosine", False)
-    moco_t: float = setting("softmax temperature", gt=0)
-
-
-class MoCoSettings(MomentumTeacherSettings, WarmupSettings):
-    defaults: ClassVar[dict[str, Any]] = {
-        "method": "mocov3",
-        "arch": "resnet50",
-        "batch_size": 4096,
-        "epochs": 100,
-        "warmup_epochs": 10,
-        "optimizer": "lars",
-        "lr": 0.6,
-        "weight_decay": 1e-6,
-        "moco_t": 1.0,
-        "crop_min": 0.08,
-        "sync_bn": True,
-    }
-
+from outrigger.settings.methods.mocov3 import MoCoSettings, MomentumTeacherSettings
 
 S = TypeVar("S", bound=MomentumTeacherSettings)
 

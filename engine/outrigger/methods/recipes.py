@@ -9,8 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 
-from outrigger.methods.registry import DEFAULT_METHOD, METHODS
+from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
+from outrigger.settings.deepspeed_files import defaults_from, read_config
 from outrigger.settings.definitions import Settings, declared, flag, overridden
+from outrigger.settings.shipped_files import shipped_recipes
 from outrigger.settings.yaml_files import parse_yaml
 from outrigger_data.errors import UserError, shortened, some
 from outrigger_data.paths import full_path
@@ -19,7 +21,7 @@ from outrigger_data.storage.redaction import PIPE, without_secrets
 VERSION = 1
 
 # These steer one invocation. In config.yaml they would keep it from repeating the run.
-NOT_SAVED = {"resume", "stop_after"}
+NOT_SAVED = {"resume", "stop_after", "allow_change"}
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -30,18 +32,34 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
-    """Lay the flags over the recipe, and the recipe over the method's defaults."""
+    """Flags win over the recipe, that over the DeepSpeed file, and that over the method."""
     from_recipe = read_recipe(recipe) if recipe else {}
-    values = {"method": DEFAULT_METHOD, **overridden(from_recipe, flags)}
+    settings = _checked(flags, from_recipe, recipe, {})
+    if from_file := defaults_from(read_config(settings.ds_config), settings):
+        return _checked(flags, from_recipe, recipe, from_file)
+    return settings
+
+
+def _checked(
+    flags: dict[str, Any],
+    from_recipe: dict[str, Any],
+    recipe: Path | None,
+    from_file: dict[str, Any],
+) -> Settings:
+    values = {"method": DEFAULT_METHOD, **overridden(from_recipe, flags), **from_file}
     method = values["method"] = str(values["method"]).lower()
-    if method not in METHODS:
-        raise UserError(f"--method {method} is not one of {', '.join(METHODS)}, or of a --plugin")
+    if method not in method_settings():
+        raise UserError(
+            f"--method {method} is not one of {', '.join(method_settings())}, or of a --plugin"
+        )
 
     def origin(name: str) -> str:
+        if name in from_file:
+            return f"{name} in {values['ds_config']}"
         return f"{name} in {recipe}" if name in from_recipe and name not in flags else flag(name)
 
     try:
-        settings = METHODS[method].Settings(**values)
+        settings = method_settings()[method](**values)
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -50,10 +68,10 @@ def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
             if name is None:
                 problems.append(reason)
             elif problem["type"] == "missing":
-                about = METHODS[method].Settings.model_fields[name].description
+                about = method_settings()[method].model_fields[name].description
                 problems.append(f"{flag(name)} is required ({about})")
             elif problem["type"] == "extra_forbidden":
-                owners = [m for m in METHODS if name in METHODS[m].Settings.model_fields]
+                owners = [m for m in method_settings() if name in method_settings()[m].model_fields]
                 problems.append(f"{origin(name)} belongs to {' and '.join(owners)}, not {method}")
             else:
                 reason = reason.replace("Input should", "it should")
@@ -80,10 +98,14 @@ def _shown(value: Any) -> str:
 
 def read_recipe(path: Path) -> dict[str, Any]:
     """Return a recipe's values by field name. A key may be any long spelling of its flag."""
+    file, shipped = full_path(path), shipped_recipes()
+    if not file.is_file():  # outside a checkout, the manual's path to a recipe means that recipe
+        file = shipped.get(str(path).removeprefix("launch/recipes/").removesuffix(".yaml"), file)
     try:
-        stored = parse_yaml(full_path(path).read_bytes(), path)
+        stored = parse_yaml(file.read_bytes(), path)
     except OSError as error:
-        raise UserError(f"--config {path} cannot be read: {error.strerror}") from None
+        names = f"; the shipped recipes are {', '.join(shipped)}" * (not path.suffix)
+        raise UserError(f"--config {path} cannot be read: {error.strerror}{names}") from None
     if not isinstance(stored, dict):
         raise UserError(f"{path} is not a recipe: it should hold lines such as `arch: resnet50`")
     if (version := stored.pop("version", VERSION)) != VERSION:
@@ -91,12 +113,16 @@ def read_recipe(path: Path) -> dict[str, Any]:
             f"{path} has version {version!r}, and this release reads recipes of version {VERSION}; "
             "upgrade Outrigger, or remove the key"
         )
+    return by_field_name(stored, path)
 
+
+def by_field_name(stored: dict[Any, Any], path: object) -> dict[str, Any]:
+    """`path` names the recipe in messages."""
     names = {
         spelling.lstrip("-").replace("-", "_"): name
-        for method in METHODS.values()
-        for name in method.Settings.model_fields
-        for spelling in (name, *declared(method.Settings, name)["also"])
+        for method in method_settings().values()
+        for name in method.model_fields
+        for spelling in (name, *declared(method, name)["also"])
     }
     values: dict[str, Any] = {}
     for key, value in stored.items():

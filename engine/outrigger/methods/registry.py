@@ -18,7 +18,6 @@ METHODS: dict[str, type[Method[Any]]] = {
     "dinov2": DinoV2,
     "distill": Distill,
 }
-DEFAULT_METHOD = "mocov3"
 
 REPLACEABLE = (DinoV2, Distill)
 """A plug-in may be older than these, and have taken their names."""

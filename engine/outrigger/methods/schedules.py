@@ -4,14 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from outrigger.settings.definitions import Settings, setting
-
-
-class WarmupSettings(Settings):
-    """For the methods that warm up by epochs and hold the optimizer's momentum constant."""
-
-    warmup_epochs: float = setting("epochs over which the learning rate warms up", ge=0)
-    momentum: float = setting("momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1)
+from outrigger.settings.definitions import Settings
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.mocov3 import MomentumContrast, MomentumTeacherSettings
+from outrigger.methods.mocov3 import MomentumContrast
 from outrigger.methods.schedules import Length, Rates, one_cycle
-from outrigger.settings.definitions import setting
+from outrigger.settings.methods.semcl import SemCLSettings
 
 PRETRAINED = {
     "resnet50": "https://dl.fbaipublicfiles.com/moco-v3/r-50-1000ep/r-50-1000ep.pth.tar",
@@ -27,35 +27,6 @@ PRETRAINED = {
 def default_pretrained(arch: str) -> str | None:
     """Return the weights that SemCL starts `arch` from, if it has any."""
     return PRETRAINED.get(arch.removeprefix("torchvision:").removesuffix("_patch4_window7_224"))
-
-
-class SemCLSettings(MomentumTeacherSettings):
-    defaults: ClassVar[dict[str, Any]] = {
-        "method": "semcl",
-        "arch": "swin_tiny",
-        "batch_size": 64,
-        "iters": 30_000,
-        "optimizer": "adamw",
-        "lr": 1.5e-4,
-        "weight_decay": 0.1,
-        "moco_t": 0.2,
-        "crop_min": 0.08,
-        "sync_bn": True,
-    }
-
-    loss_mode: Literal["paired", "mocov3"] = setting(
-        "the negatives: the other side of the pair, or the rest of the batch", "paired"
-    )
-    warmup_ratio: float = setting(
-        "share of the run in which the learning rate rises", 0.125, ge=0, lt=1
-    )
-    crop_object: float = setting(
-        "a crop must hold this share of the object, or be filled to this share by it; "
-        "the same for its surroundings",
-        0.0,
-        ge=0,
-        le=0.5,
-    )
 
 
 class SemCL(MomentumContrast[SemCLSettings]):

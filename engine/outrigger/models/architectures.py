@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from outrigger.models.encoder_spec import STYLES, EncoderSpec
+from outrigger.models.transformers_encoder import PREFIX, TransformersEncoder, build_model
 from outrigger_data.errors import UserError
 from outrigger_data.limits import LARGEST_CROP
 
@@ -46,12 +47,15 @@ ANY_SIZE: dict[str, dict[str, Any]] = {
     "swin_transformer_v2": {"strict_img_size": False},
 }
 
+_FIXED_EPSILON = {"convnext": "^st", "convnextv2": "^st", "swin": "patch_embed|downsample"}
+"""The norms that transformers builds with timm's epsilon, whatever the config says."""
+
 
 @dataclass(frozen=True)
 class Call:
     """`timm.create_model(name, **arguments)` or `torchvision.models.get_model(...)`."""
 
-    library: Literal["timm", "torchvision"]
+    library: Literal["timm", "torchvision", "transformers"]
     name: str
     arguments: dict[str, Any]
 
@@ -73,6 +77,10 @@ def resolve(spec: EncoderSpec) -> Call:
             f"{spec.arch} is described with a crop of {spec.cropsize:,} px, over the limit of "
             f"{LARGEST_CROP:,}; pass a smaller --cropsize"
         )
+    if spec.arch.startswith(PREFIX):
+        if not spec.model_args or spec.output_stride in (8, 16):
+            raise UserError(f"{spec.arch} is built as --pretrained describes it, and not dilated")
+        return Call("transformers", spec.arch.removeprefix(PREFIX), spec.model_args)
     if spec.arch in ALIASES or (":" not in spec.arch and timm.is_model(spec.arch)):
         return timm_call(spec)
     if match := DINOV2_VIT.fullmatch(spec.arch):
@@ -148,12 +156,20 @@ def torchvision_call(name: str, spec: EncoderSpec) -> Call:
     return Call("torchvision", name, arguments)
 
 
-def has_one_size(spec: EncoderSpec) -> bool:
-    """Whether the model is built for its crop size, and cannot be told to take others too."""
+def any_size_arguments(spec: EncoderSpec) -> dict[str, Any]:
+    """Return those that let a timm model take other sizes than its own, where it needs any."""
     plain, widened = (
         resolve(replace(spec, extra_sizes=sizes)).arguments for sizes in ((), (2 * spec.cropsize,))
     )
-    sized = bool(plain.keys() & {"img_size", "image_size", "input_size"})
+    return {key: value for key, value in widened.items() if plain.get(key) != value}
+
+
+def has_one_size(spec: EncoderSpec) -> bool:
+    """Whether the model is built for its crop size, and cannot be told to take others too."""
+    if spec.arch.startswith(PREFIX):
+        return False
+    widened = resolve(spec).arguments | any_size_arguments(spec)
+    sized = bool(widened.keys() & {"img_size", "image_size", "input_size"})
     return sized and not any(flags.items() <= widened.items() for flags in ANY_SIZE.values())
 
 
@@ -161,6 +177,8 @@ def create(call: Call, spec: EncoderSpec) -> nn.Module:
     """Return the initialised model, without its classifier."""
     import timm
 
+    if call.library == "transformers":
+        return TransformersEncoder(build_model(call.arguments))
     if call.library == "torchvision":
         module = torchvision_model(call)
         name = classifier_name(module)
@@ -175,7 +193,17 @@ def create(call: Call, spec: EncoderSpec) -> nn.Module:
         initialise_paper_vit(module)
     if spec.arch in SWAV_WIDTHS:
         widen_stem(module, 64 * SWAV_WIDTHS[spec.arch])
+    set_norm_epsilon(module, spec)
     return module
+
+
+def set_norm_epsilon(module: nn.Module, spec: EncoderSpec) -> None:
+    """Give a transformers model's twin its epsilon, for which timm has no argument."""
+    config = spec.transformers or {}
+    for name, layer in module.named_modules() if "layer_norm_eps" in config else ():
+        is_fixed = re.search(_FIXED_EPSILON.get(config["model_type"], "^$"), name)
+        if isinstance(layer, nn.LayerNorm) and not is_fixed:
+            layer.eps = config["layer_norm_eps"]
 
 
 def torchvision_model(call: Call) -> nn.Module:

@@ -46,14 +46,19 @@ class EncoderSpec:
     extra_sizes: tuple[int, ...] = ()
     model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # for the model's library
     scaling: dict[str, Any] | None = field(default=None, hash=False)
-    """The bands and range that made its training images 8-bit RGB. Stored only if there are any."""
+    """The bands and range that made its training images 8-bit RGB."""
+    transformers: dict[str, Any] | None = field(default=None, hash=False)
+    """The config of the transformers model that it came from. It also sets LayerNorm's epsilon."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields as JSON gives them back, so that a stored copy compares equal."""
+        """Return the fields as JSON gives them back, so that a stored copy compares equal.
+
+        Fields that the first release lacked are left out if empty, so that it reads the rest.
+        """
         return {
             k: list(v) if isinstance(v, tuple) else v
             for k, v in asdict(self).items()
-            if k != "scaling" or v
+            if v or k not in ("scaling", "transformers")
         }
 
     @classmethod

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from outrigger.models.architectures import create, resolve
+from outrigger.models.architectures import create, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec, Style
 from outrigger_data.errors import UserError
 
@@ -95,6 +95,21 @@ def trying_out(module: nn.Module) -> Iterator[None]:
     finally:
         for layer, training in modes.items():
             layer.training = training
+
+
+def noise(size: int, images: int = 1) -> Tensor:
+    return torch.randn(images, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+
+def agree(one: Tensor, other: Tensor) -> bool:
+    """Whether two outputs differ only by rounding."""
+    return one.shape == other.shape and bool((one - other).norm() <= 1e-4 * one.norm())
+
+
+@torch.no_grad()
+def same_features(first: nn.Module, second: nn.Module, size: int) -> bool:
+    """Whether two encoders in eval mode agree on an image of noise."""
+    return shapes_only() or agree(first(noise(size)), second(noise(size)))
 
 
 def first_line(error: Exception) -> str:

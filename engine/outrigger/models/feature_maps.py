@@ -6,10 +6,11 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from outrigger.models.encoder_spec import EncoderSpec
-from outrigger.models.encoders import REFUSALS, first_line, trying_out
+from outrigger.models.encoders import REFUSALS, first_line, patch_side, trying_out
 from outrigger_data.errors import UserError
 
 _HEADS = ("avgpool", "classifier", "fc", "head", "heads")
@@ -85,6 +86,10 @@ def _with_last_map(module: nn.Module, plain: Callable[..., Any], pixels: Tensor)
 def _patches(module: nn.Module, tokens: Tensor, height: int, width: int) -> Tensor:
     """Class and register tokens come first."""
     stated = getattr(module, "num_prefix_tokens", None)
+    if torch.compiler.is_exporting() and getattr(module, "dynamic_img_size", False):
+        patch = patch_side(module)  # a root would tie the graph to one size
+        grid = (height + patch - 1) // patch, (width + patch - 1) // patch
+        return tokens[:, stated:].unflatten(1, grid)
     for prefix in (0, 1) if stated is None else (stated,):
         count = tokens.shape[1] - prefix
         rows = round(math.sqrt(count * height / width))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from outrigger.models.architectures import set_norm_epsilon
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
 
@@ -47,6 +48,7 @@ class Network(nn.Module):
     def spec(self, spec: EncoderSpec) -> None:
         """Weights from elsewhere bring their own normalisation with them."""
         self._spec = spec
+        set_norm_epsilon(self.encoder, spec)
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
         self.register_buffer("scale", 1 / (255 * std), persistent=False)
         self.register_buffer("shift", -mean / std, persistent=False)

@@ -12,11 +12,11 @@ from outrigger.models.cheap_activations import mark_cheap_layers, not_keeping_ch
 from outrigger.models.encoder_spec import EncoderSpec
 
 
-def patch_size(arch: str) -> int | None:
+def patch_size(arch: str, model_args: dict[str, Any] | None = None) -> int | None:
     """Return the pixels from one patch to the next, or None if `arch` is not a ViT of timm's."""
     from timm.models import Eva, VisionTransformer
 
-    spec = EncoderSpec(arch, 224)
+    spec = EncoderSpec(arch, 224, model_args=model_args or {})
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         module: Any = create(resolve(spec), spec)
     return module.patch_embed.feat_ratio() if isinstance(module, VisionTransformer | Eva) else None

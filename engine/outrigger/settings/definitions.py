@@ -10,6 +10,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    PrivateAttr,
     model_validator,
 )
 from pydantic_core import PydanticUndefined
@@ -28,7 +29,9 @@ from outrigger.settings.value_types import (
     Range,
     Repeats,
     Seconds,
+    SettingNames,
     Source,
+    Trackers,
     up_to,
 )
 from outrigger_data.limits import (
@@ -79,6 +82,8 @@ AUGMENTATION_SETTINGS = (
 
 SEVERAL_VALUES = {
     "data_repeats": "R",
+    "report_to": "wandb|mlflow",
+    "allow_change": "SETTING",
     "crop_ratio": "RATIO",
     "jitter": "STRENGTH",
     "blur_sigma": "SIGMA",
@@ -89,6 +94,15 @@ SEVERAL_VALUES = {
 }
 """The settings whose flag takes several values, and what its help calls one."""
 
+SAFE_TO_CHANGE = (
+    *("epochs", "iters", "lr", "scale_lr", "warmup_epochs", "warmup_ratio", "cos", "schedule"),
+    *("weight_decay", "weight_decay_end", "momentum", "clip_grad", "layer_decay", "drop_path"),
+    *("moco_m", "moco_m_cos", "teacher_momentum", "freeze_last_layer_ratio"),
+    *("moco_t", "temp", "distill_t", "teacher_temp", "teacher_temp_warmup_ratio", "koleo_weight"),
+    *("sync_bn", "sync_bn_scope", "freeze_bn", "crop_min", "crop_object", "blur"),
+    *(name for name in AUGMENTATION_SETTINGS if name != "cropwidth"),
+)
+"""With `--allow-change`. None of them alters the sample order or a stored tensor's meaning."""
 
 OPTIMIZER_DEFAULTS = {
     "lars": {"lr": 0.6, "weight_decay": 1e-6},
@@ -106,6 +120,8 @@ class Settings(BaseModel):
     """A method's values for the fields below that have no default."""
     _from_optimizer: tuple[str, ...] = ()
     _given: frozenset[str] = frozenset()
+    _model_args: dict[str, Any] = PrivateAttr(default_factory=dict)
+    """What the starting weights say of the encoder's shape, beyond its name."""
 
     method: str = setting("the pretraining method")
     data: Data = setting(
@@ -136,6 +152,9 @@ class Settings(BaseModel):
         "steps between lines of progress", 10, also=("-p",), may_change=True, gt=0
     )
     log_keys: bool = setting("list each step's samples in metrics.jsonl", False, may_change=True)
+    report_to: Trackers | None = setting(
+        "also log the metrics and the settings to wandb or mlflow", None, may_change=True
+    )
     profile: bool = setting(
         "write a profiler trace of a few early steps into the run folder", False, may_change=True
     )
@@ -169,6 +188,9 @@ class Settings(BaseModel):
         "`auto` for the run folder's latest checkpoint, if it has one; or a checkpoint or run",
         None,
         may_change=True,
+    )
+    allow_change: SettingNames | None = setting(
+        "let a resume change these, such as epochs or lr", None, may_change=True
     )
 
     arch: str = setting(
@@ -316,6 +338,18 @@ class Settings(BaseModel):
         settings._from_optimizer = tuple(name for name in following if name not in values)
         settings._given = frozenset(values)
         return settings
+
+    @model_validator(mode="after")
+    def _changes_what_is_safe(self) -> Self:
+        safe = [name for name in SAFE_TO_CHANGE if name in type(self).model_fields]
+        for name in self.shared("allow_change") or ():
+            is_free = name in type(self).model_fields and declared(type(self), name)["may_change"]
+            if name not in safe and not is_free:
+                raise ValueError(
+                    f"--allow-change {name}: a resume can change only {', '.join(safe)}. For any "
+                    "other, start a new run from this one's weights with --pretrained"
+                )
+        return self
 
     @model_validator(mode="after")
     def _repeats_each_set(self) -> Self:

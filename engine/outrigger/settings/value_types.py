@@ -4,7 +4,7 @@ import os
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
@@ -115,3 +115,15 @@ Probabilities = Annotated[list[Annotated[float, Field(ge=0, le=1)]], OneOrMore, 
 """One for the views that use the augmentation, or one for each view."""
 
 Repeats = Annotated[list[Annotated[float, Field(gt=0, le=1e6)]], OneOrMore, Field(min_length=1)]
+Trackers = Annotated[
+    list[Annotated[Literal["wandb", "mlflow"], LowerCase]],
+    OneOrMore,
+    AfterValidator(lambda names: list(dict.fromkeys(names))),
+]
+SettingNames = Annotated[
+    list[str],
+    OneOrMore,
+    AfterValidator(
+        lambda words: re.findall(r"[a-z]\w*", " ".join(words).lower().replace("-", "_"))
+    ),
+]

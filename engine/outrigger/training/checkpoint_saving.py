@@ -2,10 +2,11 @@
 
 import json
 import logging
+import math
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
@@ -15,9 +16,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from outrigger.checkpoint.best import BEST, Best, read_best
 from outrigger.checkpoint.format import FILE_ELEMENTS, FORMAT, MANIFEST, VERSION, checkpoint_folders
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.zero.partitions import in_buckets
+from outrigger.training.changes import Change
+from outrigger.training.monitoring.log_files import dispensable
 from outrigger.training.run_folder import discard, note_saved
 from outrigger.training.trainer import Trainer
 from outrigger_data.durable_files import sync_folder, write_durably
@@ -33,8 +37,11 @@ _File = tuple[str, str, dict[str, Tensor]]
 class Saver:
     """Training waits only while the state is copied. Each rank's thread then writes its share."""
 
-    def __init__(self, trainer: Trainer, identity: dict[str, Any]) -> None:
-        self.trainer, self.identity = trainer, identity
+    def __init__(
+        self, trainer: Trainer, identity: dict[str, Any], changes: Sequence[Change] = ()
+    ) -> None:
+        self.trainer, self.identity, self.changes = trainer, identity, changes
+        self._saved: int | None = None
         self.settings = trainer.method.settings
         self.folder = self.settings.output_dir / "checkpoints"
         self.saved_at = time.monotonic()
@@ -58,7 +65,7 @@ class Saver:
         own = [(name, part, tensors) for name, part, tensors in self._files() if tensors]
         receipts = collectives.from_first_rank(f"saved/{uuid.uuid4().hex}")
         self._writing = self._writer.submit(self._write, self._manifest(step), own, receipts)
-        self.saved_at = time.monotonic()
+        self.saved_at, self._saved = time.monotonic(), step
         log.debug("saving step %d held the training for %.2f s", step, self.saved_at - started)
 
     def finish(self) -> None:
@@ -67,6 +74,30 @@ class Saver:
             self._writing = None
             writing.result()
             collectives.barrier()
+
+    def keep_if_best(self, scored: Best) -> None:
+        """Save this step, and spare it from pruning, if it has scored best. A collective."""
+        run, is_first = self.settings.output_dir, collectives.rank() == 0
+        best = read_best(run) if is_first else None
+        stands = best and best.val_data == scored.val_data and best.path(run).is_dir()
+        is_better = math.isfinite(scored.score) and not (
+            best and stands and best.score >= scored.score
+        )
+        if not collectives.from_first_rank(is_better):
+            return
+        if self._saved != scored.step:
+            self.save(scored.step)
+        self.finish()
+        if is_first:
+            with dispensable(run / BEST):
+                scored.write(run)
+            self._prune()
+
+    def _prune(self) -> None:
+        best = read_best(run := self.settings.output_dir)
+        for old in checkpoint_folders(run)[: -self.settings.keep]:
+            if not (best and old == best.path(run)):
+                discard(old)
 
     def _write(self, manifest: dict[str, Any], own: list[_File], receipts: str) -> None:
         """Write aside, then rename: whatever happens, the earlier checkpoints stay whole."""
@@ -101,8 +132,7 @@ class Saver:
             ) from error
         note_saved(self.settings.output_dir, manifest["step"])
         log.debug("saved %s", final)
-        for old in checkpoint_folders(self.settings.output_dir)[: -self.settings.keep]:
-            discard(old)
+        self._prune()
 
     def _files(self) -> Iterator[_File]:
         """Yield each file's name, its part, and copies of its tensors if this rank writes it."""
@@ -135,6 +165,7 @@ class Saver:
             "identity": self.identity,
             "encoder": self.trainer.method.student.spec.to_dict(),
             "result": "teacher" if self.trainer.method.teacher_is_result else "student",
+            **({"changes": list(self.changes)} if self.changes else {}),
             "engine": self.trainer.engine.counters(),
         }
 

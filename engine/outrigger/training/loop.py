@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
+from outrigger.checkpoint.best import Best
 from outrigger.data.loader import Batch
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.distributed.peak_memory import left_out_of_peak
@@ -73,7 +74,10 @@ def run_steps(
                     break
                 if monitor and scores:
                     saver.finish()  # a failure in here must not cost the checkpoint
-                    reporter.report_knn(done, monitor.metric, monitor.score(trainer.engine))
+                    reporter.report_knn(
+                        done, monitor.metric, score := monitor.score(trainer.engine)
+                    )
+                    saver.keep_if_best(Best(done, monitor.metric, score, monitor.fingerprint))
             saver.finish()
     return record
 

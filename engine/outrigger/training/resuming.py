@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -13,12 +14,14 @@ from outrigger.methods.base import Method, ema_teacher
 from outrigger.methods.recipes import flag
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.runtime.zero.engine import Engine
-from outrigger.settings.definitions import Settings
+from outrigger.settings.definitions import SAFE_TO_CHANGE, Settings
 from outrigger_data.errors import UserError
 from outrigger_data.shards.index import OFFSETS_VERSION
 from outrigger_data.shards.shard_sets import difference
 
 log = logging.getLogger(__name__)
+
+LENGTHS = ("epochs", "iters")
 
 FORMER_VALUES: dict[str, Any] = {
     "sync_bn_scope": "job",
@@ -77,8 +80,12 @@ def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
 
 
 def check_same_run(
-    checkpoint: Checkpoint, identity: dict[str, Any], settings: type[Settings]
-) -> None:
+    checkpoint: Checkpoint,
+    identity: dict[str, Any],
+    settings: type[Settings],
+    allowed: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Return the former values of the `allowed` settings that differ. Raise if others do."""
     now, before = json.loads(json.dumps(identity)), checkpoint.manifest["identity"]
     names = [name for name in now | before if name != "shards"]
     if before["method"] == now["method"]:
@@ -86,19 +93,27 @@ def check_same_run(
         before = before | _values_in_effect(checkpoint, added, settings)
     else:
         names = [name for name in names if name in before and name in now]
+    allowed = [*allowed, *LENGTHS] if set(allowed) & set(LENGTHS) else allowed
+    differing = [n for n in names if n not in before or n not in now or before[n] != now[n]]
+    former = {name: before[name] for name in differing if name in allowed and name in before}
+    refused = [name for name in differing if name not in former]
     differences = [
         f"{flag(name) if name in settings.model_fields else 'the ' + name.replace('_', ' ')} "
         f"was {before.get(name, 'not recorded')} and is now {now.get(name, 'unknown')}"
-        for name in names
-        if name not in before or name not in now or before[name] != now[name]
+        for name in refused
     ]
     if "shards" in before and before["data_fingerprint"] != identity["data_fingerprint"]:
         differences.append(difference(before["shards"], identity["shards"]))
     if differences:
+        names = [name for name in refused if name not in LENGTHS or now[name] is not None]
+        is_safe = set(refused) <= set(SAFE_TO_CHANGE)
+        change = f"to go on with the change, add `--allow-change {' '.join(names)}`; " * is_safe
         raise UserError(
             f"{checkpoint.path} is from a different run: {'; '.join(differences)}. To continue it, "
-            "give its config.yaml to --config; to start anew from its weights, use --pretrained"
+            f"give its config.yaml to --config; {change}to start anew from its weights, use "
+            "--pretrained"
         )
+    return former
 
 
 def _values_in_effect(

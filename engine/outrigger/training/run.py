@@ -26,6 +26,7 @@ from outrigger.runtime.distributed.stop_requests import EXPLANATIONS
 from outrigger.runtime.zero.ds_config import Placement, place
 from outrigger.settings.definitions import Settings
 from outrigger.training import rank_consistency, resuming, run_folder
+from outrigger.training.changes import record_changes
 from outrigger.training.checkpoint_saving import Saver
 from outrigger.training.loop import run_steps
 from outrigger.training.monitoring.curves import draw_curves
@@ -68,8 +69,9 @@ def train(settings: Settings) -> None:
         identity = resuming.identify(method, data)
         rank_consistency.check_same("data and teacher", identity)
         identity["shards"] = data.contents()  # so that a refused resume can name them
+        allowed, former = settings.shared("allow_change") or (), {}
         if checkpoint:
-            resuming.check_same_run(checkpoint, identity, type(settings))
+            former = resuming.check_same_run(checkpoint, identity, type(settings), allowed)
         steps = range(
             checkpoint.step if checkpoint else 0, min(settings.stop_after or total, total)
         )
@@ -77,6 +79,7 @@ def train(settings: Settings) -> None:
             log.info("nothing to do: the run is at step %d of %d", steps.start, total)
             return
 
+        changes = record_changes(checkpoint, former, method, length) if checkpoint else []
         stack.enter_context(downloads_as_progress(settings.timeout))
         # The workers start here, so that they fill their queues while the engine is built.
         loader = Loader(data, order, views, placement.layout, rank)
@@ -85,7 +88,7 @@ def train(settings: Settings) -> None:
         _record_scaling(method, data)
         monitor = KnnMonitor(method, data, length) if settings.val_data else None
         if monitor:
-            facts = {"fingerprint": monitor.queries[0].fingerprint(), "kNN": monitor.describe()}
+            facts = {"fingerprint": monitor.fingerprint, "kNN": monitor.describe()}
             rank_consistency.check_same("--val-data", facts)
         trainer = Trainer(method, placement, length)
         stack.enter_context(closing(trainer.engine))
@@ -94,13 +97,13 @@ def train(settings: Settings) -> None:
             checkpoint.close()
 
         collectives.barrier()  # no rank has found a mistake, so the folder may now change
-        saver = Saver(trainer, identity)
+        saver = Saver(trainer, identity, changes)
         if checkpoint and not run_folder.is_inside(checkpoint, settings.output_dir):
             with watchdog.expecting_progress(settings.timeout):
                 saver.save(steps.start)  # or `--resume auto` would find nothing, and start from 0
                 saver.finish()
         if rank == 0:
-            run_folder.begin(settings, placement.config, checkpoint)
+            run_folder.begin(settings, placement.config, checkpoint, changes)
         with dispensable(log_file := settings.output_dir / run_folder.LOG):
             stack.enter_context(logs.writing_to(log_file, rank))
         summarise(trainer, data, start, monitor)

@@ -10,11 +10,12 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from outrigger.checkpoint.best import BEST, read_best
 from outrigger.checkpoint.format import (
     MANIFEST,
     Checkpoint,
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
 KNN = "knn.jsonl"
+CHANGES = "changes.jsonl"
 CONFIG = "config.yaml"
 DS_CONFIG = "ds_config.json"
 LOG = "train.log"
@@ -203,7 +205,12 @@ def _latest_sound(folder: Path) -> Checkpoint:
     )
 
 
-def begin(settings: Settings, ds_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+def begin(
+    settings: Settings,
+    ds_config: dict[str, Any],
+    checkpoint: Checkpoint | None,
+    changes: Sequence[dict[str, Any]] = (),
+) -> None:
     """Make the folder say what is true at the first step, and nothing of any later one."""
     folder, step = settings.output_dir, checkpoint.step if checkpoint else 0
     note_saved(folder, step)
@@ -212,15 +219,21 @@ def begin(settings: Settings, ds_config: dict[str, Any], checkpoint: Checkpoint 
     # A checkpoint that lies in a run brings that run's history with it.
     around = checkpoint.path.absolute().parent if checkpoint else None
     history = around.parent if around and around.name == "checkpoints" else None
-    for name in (METRICS, KNN):
+    for name in (METRICS, KNN, CHANGES):
         with dispensable(folder / name):
-            records = read_records(history / name) if history else ()
-            lines = "".join(f"{json.dumps(one)}\n" for one in records if one["step"] <= step)
+            past = (
+                x for x in (read_records(history / name) if history else ()) if x["step"] <= step
+            )
+            lines = "".join(
+                f"{json.dumps(one)}\n" for one in (changes if name == CHANGES else past)
+            )
             if lines or name == METRICS:
                 write_whole(folder / name, lines.encode())
             else:
                 (folder / name).unlink(missing_ok=True)
 
+    if (best := read_best(folder)) and best.step > step:
+        (folder / BEST).unlink()
     for partial in (folder / "checkpoints").glob(".step-*.partial"):
         discard(partial)
     for later in checkpoint_folders(folder):

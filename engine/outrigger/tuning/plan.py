@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from outrigger.runtime.zero.ds_config import Placement, place, read_config
+from outrigger.runtime.zero.ds_config import Placement, place
+from outrigger.settings.deepspeed_files import read_config
 from outrigger.settings.definitions import Settings
 from outrigger.tuning import search_space
 from outrigger.tuning.hardware import Hardware

@@ -6,8 +6,10 @@ import re
 import pytest
 import torch
 
+from outrigger import main
+from outrigger.api.training import check_before_start
 from outrigger.data.batch_layout import BatchLayout
-from outrigger.methods.mocov3 import MoCoSettings
+from outrigger.methods.recipes import resolve
 from outrigger.runtime.zero.ds_config import place
 from outrigger_data.errors import UserError
 from support.harness import CONFIGS
@@ -21,7 +23,8 @@ def placed(tmp_path):
             (tmp_path / "ds.json").write_bytes(text)
             config = str(tmp_path / "ds.json")
         values = {"batch_size": 64, "grad_accum": 2} | values
-        settings = MoCoSettings(data="d", output_dir="o", ds_config=config, **values)
+        settings = resolve({"data": "d", "output_dir": "o", "ds_config": config, **values})
+        placed.settings = settings
         return place(settings, ranks, torch.device(device))
 
     return placed
@@ -93,9 +96,8 @@ def test_precision_is_the_flags_then_the_files_then_the_devices(
         ({"gradient_accumulation_steps": 4}, {}, "steps 4, but the batch calls for --grad-accum 2"),
         ({"train_micro_batch_size_per_gpu": 3}, {}, "per_gpu 3, but on 8 ranks that does not"),
         ({"fp16": {"enabled": True}}, {"precision": "bf16"}, "true, but --precision is bf16"),
-        ({"optimizer": {"type": "Adam"}}, {}, "type 'adam', but --optimizer is lars"),
-        ({"optimizer": {"params": {"lr": 1}}}, {}, "lr 1, but --lr, scaled by the batch, is 0.3"),
-        ({"scheduler": {"type": "WarmupLR"}}, {}, "the method's schedule sets the learning rate"),
+        ({"optimizer": {"type": "Lamb"}}, {}, "lamb, which Outrigger lacks; choose one with"),
+        ({"optimizer": {"params": {"lr": -1}}}, {}, "ds.json is -1, but it should be greater"),
         ({"gradient_allreduce_op": "sum"}, {}, "gradients are averaged"),
         (
             {"zero_optimization": {"offload_optimizer": {"device": "cpu", "super_offload": True}}},
@@ -128,11 +130,58 @@ def test_a_contradiction_names_both_sides(placed, config, values, message):
         placed(config, **values)
 
 
-def test_a_tracker_that_is_not_installed_gets_its_install_command(placed, monkeypatch):
-    monkeypatch.setattr("outrigger.runtime.zero.ds_config.find_spec", lambda package: None)
-    assert placed({"wandb": {"enabled": False}}).stage == 0
-    with pytest.raises(UserError, match="enables wandb, which is not installed; run `pip install"):
-        placed({"wandb": {"enabled": True}})
+def test_all_conflicts_are_named_at_once_before_a_rank_starts(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("subprocess.Popen", None)
+    config = {"gradient_clipping": 1.0, "train_batch_size": 7, "amp": {"enabled": True}}
+    (file := tmp_path / "ds.json").write_text(json.dumps(config))
+    assert main(["train", "--data", "d", "--output-dir", tmp_path / "o", "--ds-config", file]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "3 conflicts" in line and all(key in line for key in config)
+
+
+ADAMW = {"type": "AdamW", "params": {"lr": 1e-3, "betas": [0.8, 0.95], "weight_decay": "auto"}}
+
+
+@pytest.mark.parametrize(
+    ("section", "flags", "expected", "note"),
+    [
+        ({"type": "AdamW"}, {}, ("adamw", 1.5e-4 / 2, 0.1, 0.9), "taken: optimizer adamw"),
+        (ADAMW, {}, ("adamw", 1e-3, 0.1, 0.8), "overridden: beta2 0.95 (always 0.999)"),
+        (ADAMW, {"lr": 0.2}, ("adamw", 0.1, 0.1, 0.8), "lr 0.001 (by --lr: 0.1)"),
+        (ADAMW, {"optimizer": "sgd"}, ("sgd", 0.015, 1e-4, 0.9), "adamw (by --optimizer: sgd)"),
+        ({"type": "Lamb"}, {"optimizer": "lars"}, ("lars", 0.3, 1e-6, 0.9), "overridden"),
+    ],
+)
+def test_a_files_optimizer_is_a_default_and_its_scheduler_is_ignored(
+    placed, section, flags, expected, note
+):
+    placement = placed({"optimizer": section, "scheduler": {"type": "WarmupLR"}}, **flags)
+    settings, notes = placed.settings, "; ".join(placement.notes)
+    assert (
+        settings.optimizer,
+        settings.scaled_lr,
+        settings.weight_decay,
+        settings.momentum,
+    ) == expected
+    assert note in notes and "scheduler WarmupLR (by the method's schedule)" in notes
+    assert not {"optimizer", "scheduler"} & placement.config.keys()
+
+
+def test_a_file_that_only_restates_the_optimizer_leaves_a_paused_run_resumable(placed):
+    placed({})
+    plain = placed.settings.mathematics()
+    placed({"optimizer": {"type": "LARS", "params": {"lr": 0.3, "momentum": 0.9}}})
+    assert placed.settings.mathematics() == plain
+
+
+def test_a_files_wandb_becomes_ours_and_a_missing_tracker_gets_its_install_command(
+    placed, monkeypatch
+):
+    assert "wandb" not in placed({"wandb": {"enabled": True}}).config
+    assert placed.settings.report_to == ["wandb"]
+    monkeypatch.setattr("outrigger_data.extras.find_spec", lambda package: None)
+    with pytest.raises(UserError, match="not installed; run `pip install wandb`"):
+        check_before_start(placed.settings, 1)
 
 
 def test_the_older_name_of_offload_is_known_as_offload(placed):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from outrigger.models.pretrained.state_dict_mapping import (
     stored_spec,
 )
 from outrigger.models.pretrained.weight_files import Tensors
+from outrigger.models.transformers_encoder import PREFIX
 from outrigger_data.errors import UserError
 
 
@@ -31,25 +33,40 @@ def load_model(
     output_stride: int | None = None,
     cropsize: int | None = None,
     teacher: bool | None = None,
+    any_size: bool = False,
 ) -> Encoder:
     """Return the encoder of a run, checkpoint, export, file, URL or timm name, in eval mode."""
     weights = find_weights(source)
     return restore(
-        weights, arch=arch, output_stride=output_stride, cropsize=cropsize, teacher=teacher
+        weights,
+        arch=arch,
+        output_stride=output_stride,
+        cropsize=cropsize,
+        teacher=teacher,
+        any_size=any_size,
     )
 
 
-def architecture_for(source: str, default: str) -> str:
-    """Return the architecture that `--pretrained` names, or `default` where that may be meant."""
+def architecture_for(source: str, default: str, is_given: bool) -> tuple[str, dict[str, Any]]:
+    """Return the architecture that `--pretrained` names, or `default` where that may be meant.
+
+    Also return the arguments that a model from transformers needs to be built as it was.
+    """
     with torch.device("meta"):
         weights = _starting_weights(source, default)
-        if weights.spec is None or base_name(weights.spec.arch) == base_name(default):
-            return default
+        if (spec := weights.spec) is None:
+            return default, {}
+        is_transformers = spec.transformers or spec.arch.startswith(PREFIX)
+        arguments = spec.model_args if is_transformers else {}
+        if base_name(spec.arch) == base_name(default):
+            return default, arguments
+        if is_given:
+            return default, {}
         if weights.guessed:
             with suppress(UserError):
-                filled(replace(weights.spec, arch=default), weights.result, weights.name)
-                return default
-    return weights.spec.arch.partition(".")[0]
+                filled(replace(spec, arch=default), weights.result, weights.name)
+                return default, {}
+    return spec.arch.partition(".")[0], arguments
 
 
 def load_pretrained(
@@ -96,6 +113,7 @@ def load_pretrained(
     elif (stored.mean, stored.std) != (student.spec.mean, student.spec.std):
         notes.append(f"inputs use its mean {stored.mean} and std {stored.std}")
     for network in filter(None, (student, teacher)):
+        network.spec = replace(network.spec, transformers=stored.transformers)
         network.normalise_by(mean or stored.mean, std or stored.std)
     return "; ".join(
         [f"loaded {', '.join(['encoder', *loaded])} from {weights.name} ({weights.kind})", *notes]

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,29 @@ from outrigger.checkpoint.format import find_checkpoint
 from outrigger.models.architectures import SWAV_WIDTHS, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.pretrained import checkpoint_layouts, dinov2_hub_keys
+from outrigger.models.pretrained.transformers_sources import network_config, read_transformers
 from outrigger.models.pretrained.weight_files import Tensors, download, read_file
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
 from outrigger_data.storage.redaction import without_secrets
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
+"""Which added the formats transformers and onnx. The others still state 1."""
 EXPORT_CONFIG = "config.json"
-EXPORT_WEIGHTS = {"timm": "model.safetensors", "torchvision": "model.pth"}
+EXPORT_WEIGHTS = {
+    "timm": "model.safetensors",
+    "torchvision": "model.pth",
+    "transformers": "model.safetensors",
+}
+HUB_NAME = re.compile(
+    r"(?:https://(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*/\w[\w.-]*)(?:/|/tree/main)?"
+)
+WEIGHT_SUFFIXES = (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors")
+
+
+class Unavailable(UserError):
+    """The hub does not have it, or cannot be reached."""
 
 
 @dataclass
@@ -53,6 +68,8 @@ def find_weights(source: str) -> Weights:
 
 def from_source(source: str) -> Weights:
     name = without_secrets(source)
+    if "://" in source and (page := HUB_NAME.fullmatch(source)):
+        return from_hub(page[1], name)
     if re.match(r"https?://", source, re.IGNORECASE):
         return from_file(download(source), name)
     if "://" in source:
@@ -68,11 +85,15 @@ def from_source(source: str) -> Weights:
         return from_folder(path.parent, name)  # the config beside it has the normalisation
     if path.exists():
         return from_file(path, name)
-    dinov2_hub_keys.check_readable(source)
-    if source.startswith("timm/") or source in dinov2_hub_keys.REPOSITORIES:
-        return from_hub(source, name)
-    # Any other OWNER/NAME is more likely a mistyped path, which must not be sent to the hub.
-    if "/" in source or path.suffix in (".pth", ".pt", ".tar", ".bin", ".ckpt", ".safetensors"):
+    # Beside a folder of the first part's name it is a mistyped path, and must not go to the hub.
+    is_path = path.suffix in WEIGHT_SUFFIXES or path.parent.exists()
+    is_known = source.startswith("timm/") or source in dinov2_hub_keys.REPOSITORIES
+    if is_known or (HUB_NAME.fullmatch(source) and not is_path):
+        try:
+            return from_hub(source, name)
+        except Unavailable as error:
+            raise UserError(f"{name} does not exist on this machine, and {error}") from error
+    if "/" in source or path.suffix in WEIGHT_SUFFIXES:
         hub = f"; for a model on the hub, type hf-hub:{name}" if source.count("/") == 1 else ""
         raise UserError(f"{name} does not exist{hub}")
     return from_timm(timm_name(source), name)
@@ -105,7 +126,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def is_model_folder(folder: Path) -> bool:
-    return "architecture" in read_config(folder)
+    return bool({"architecture", "model_type"} & read_config(folder).keys())
 
 
 def from_folder(path: Path, name: str) -> Weights:
@@ -122,15 +143,27 @@ def from_folder(path: Path, name: str) -> Weights:
     if not is_model_folder(path):
         raise UserError(
             f"{name} is not a run, a checkpoint or an export: it has no checkpoints/, no "
-            f"checkpoint.json and no timm {EXPORT_CONFIG}; name one of those, or a weight file"
+            f"checkpoint.json and no {EXPORT_CONFIG} of timm or transformers; name "
+            "one of those, or a weight file"
         )
-    if (ours := read_config(path).get("outrigger")) is None:
-        return from_timm(f"local-dir:{path}", name)
+    config = read_config(path)
+    if (ours := config.get("outrigger")) is None:
+        if "architecture" in config:
+            return from_timm(f"local-dir:{path}", name)
+        return from_transformers(str(path), name)
     if ours["version"] > EXPORT_VERSION:
         raise UserError(
             f"{name} is an export of version {ours['version']}, and this release reads up to "
             f"{EXPORT_VERSION}; upgrade Outrigger"
         )
+    if ours["format"] == "onnx":
+        raise UserError(f"{name} is an ONNX export, which cannot be read back; name its source")
+    if "architecture" not in config:
+        weights = from_transformers(str(path), name)
+        assert weights.spec
+        spec = replace(weights.spec, scaling=ours["encoder"].get("scaling"))
+        spec = replace(spec, cropsize=ours["encoder"]["cropsize"])
+        return replace(weights, kind="export", spec=spec, provenance=ours["provenance"])
     file = path / EXPORT_WEIGHTS[ours["format"]]
     student = as_encoder(read_file(file, str(file))[0])
     spec = EncoderSpec.from_dict(ours["encoder"])
@@ -149,16 +182,35 @@ def timm_name(arch: str) -> str:
 def from_hub(repository: str, name: str) -> Weights:
     from huggingface_hub import hf_hub_download
 
-    dinov2_hub_keys.check_readable(repository)
-    if repository not in dinov2_hub_keys.REPOSITORIES:
+    def fetch(file: str) -> Path:
+        try:
+            return Path(hf_hub_download(place, file, revision=revision or None))
+        except Exception as error:
+            raise Unavailable(f"the hub does not give {name}: {_reason(error)}") from error
+
+    place, _, revision = repository.partition("@")  # timm's way to name one
+    if place not in dinov2_hub_keys.REPOSITORIES:
+        config = {} if place.startswith("timm/") else read_config(fetch(EXPORT_CONFIG).parent)
+        if "model_type" in config and "architecture" not in config:
+            return from_transformers(place, name, revision or None)
         return from_timm(f"hf-hub:{repository}", name)
+    config = {}
+    with suppress(Unavailable):  # a cache that is used offline may hold the weights alone
+        config = read_config(fetch(EXPORT_CONFIG).parent)
+    tensors = dinov2_hub_keys.with_timm_keys(read_file(fetch("model.safetensors"), name)[0])
+    arch, size = dinov2_hub_keys.REPOSITORIES[place], dinov2_hub_keys.CROPSIZE
+    spec = EncoderSpec(arch, size, transformers=network_config(config) or None)
+    return Weights(name, "DINOv2", as_encoder(tensors), spec=spec)
+
+
+def from_transformers(place: str, name: str, revision: str | None = None) -> Weights:
     try:
-        file = hf_hub_download(repository, "model.safetensors")
+        spec, tensors = read_transformers(place, name, revision)
+    except (UserError, MemoryError):
+        raise
     except Exception as error:
         raise unavailable(name, error) from error
-    tensors = dinov2_hub_keys.with_timm_keys(read_file(Path(file), name)[0])
-    spec = EncoderSpec(dinov2_hub_keys.REPOSITORIES[repository], dinov2_hub_keys.CROPSIZE)
-    return Weights(name, "DINOv2", as_encoder(tensors), spec=spec)
+    return Weights(name, f"transformers' model, as {spec.arch}", as_encoder(tensors), spec=spec)
 
 
 def as_encoder(tensors: Tensors) -> Tensors:
@@ -167,8 +219,11 @@ def as_encoder(tensors: Tensors) -> Tensors:
 
 def unavailable(name: str, error: Exception) -> UserError:
     """The hub's client, its HTTP library and timm each raise errors of their own."""
-    reason = " ".join(str(error).split())[:400] or type(error).__name__
-    return UserError(f"cannot load {name}: {without_secrets(reason)}")
+    return UserError(f"cannot load {name}: {_reason(error)}")
+
+
+def _reason(error: Exception) -> str:
+    return without_secrets(" ".join(str(error).split())[:400] or type(error).__name__)
 
 
 def from_timm(source: str, name: str) -> Weights:

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from outrigger.models.architectures import resolve, shapes_only
+from outrigger.models.architectures import any_size_arguments, resolve
 from outrigger.models.encoder_spec import EncoderSpec
-from outrigger.models.encoders import REFUSALS, Encoder, encoder_from_spec
+from outrigger.models.encoders import REFUSALS, Encoder, encoder_from_spec, same_features
 from outrigger.models.pretrained import checkpoint_layouts, dino_keys
 from outrigger.models.pretrained.sources import Weights
 from outrigger.models.pretrained.weight_files import Tensors
@@ -113,22 +113,13 @@ def filled(spec: EncoderSpec, tensors: Tensors, name: str) -> Encoder:
     return encoder
 
 
-@torch.no_grad()
-def same_features(first: nn.Module, second: nn.Module, size: int) -> bool:
-    """Whether two encoders in eval mode agree, up to rounding, on an image of noise."""
-    if shapes_only():
-        return True
-    pixels = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
-    one, other = first(pixels), second(pixels)
-    return one.shape == other.shape and bool((one - other).norm() <= 1e-4 * one.norm())
-
-
 def check_same_network(spec: EncoderSpec, stored: EncoderSpec, weights: Weights) -> None:
     """Refuse an architecture that has the weights' keys but computes something else with them.
 
     Heads, padding and activations leave no trace in a state dict, so both models are run.
     """
     theirs = replace(spec, arch=stored.arch, model_args=stored.model_args, style=stored.style)
+    spec, theirs = (replace(one, transformers=stored.transformers) for one in (spec, theirs))
     base = spec.arch.partition(".")[0]
     if base == theirs.arch.partition(".")[0]:
         built, trained = (resolve(one).arguments.get("bn_eps", 1e-5) for one in (spec, theirs))
@@ -161,8 +152,12 @@ def restore(
     cropsize: int | None = None,
     teacher: bool | None = None,
     extra_sizes: tuple[int, ...] = (),
+    any_size: bool = False,
 ) -> Encoder:
-    """Return the encoder that `weights` hold, in eval mode: by default, the method's result."""
+    """Return the encoder that `weights` hold, in eval mode: by default, the method's result.
+
+    With `any_size`, a ViT or a Swin is built to take other sizes than its own too.
+    """
     teacher = weights.teacher_is_result if teacher is None else teacher
     if teacher and not weights.teacher:
         raise UserError(f"{weights.name} ({weights.kind}) has no EMA teacher; drop --teacher")
@@ -174,6 +169,9 @@ def restore(
         cropsize=stored.cropsize if cropsize is None else cropsize,
         extra_sizes=extra_sizes,
     )
-    encoder = filled(spec, weights.teacher if teacher else weights.student, weights.name)
+    built = (
+        replace(spec, model_args=spec.model_args | any_size_arguments(spec)) if any_size else spec
+    )
+    encoder = filled(built, weights.teacher if teacher else weights.student, weights.name)
     check_same_network(spec, stored, weights)
-    return replace(encoder, is_teacher=teacher)
+    return replace(encoder, spec=spec, is_teacher=teacher)

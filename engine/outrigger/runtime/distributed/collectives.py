@@ -91,6 +91,10 @@ def disconnect() -> None:
     _connection.store = None
 
 
+def is_connected() -> bool:
+    return _connection.store is not None
+
+
 def store() -> dist.Store:
     """Return the job's keys and values, through which threads can speak beside the collectives."""
     assert _connection.store is not None

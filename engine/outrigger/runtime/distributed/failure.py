@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -32,6 +33,7 @@ LEAVING_SECONDS = 20.0
 """After so long it leaves anyway: over a cut link, neither the store nor the disk answers."""
 
 _leaving = threading.Lock()
+_listeners: list[Path] = []
 
 
 @contextmanager
@@ -128,9 +130,15 @@ def _confer(
             _wait(lambda: store.add("left", 0) >= store.add("wrote", 0))
 
 
+def say_it_in(file: Path) -> None:
+    """Leave the job's last words in `file`, for a caller that raises them."""
+    _listeners.append(file)
+
+
 def _say(text: str) -> None:
     with suppress(OSError):
-        os.write(2, f"{text}\n".encode(sys.stderr.encoding, RESPELL))
+        out = os.open(_listeners[0], os.O_WRONLY | os.O_CREAT | os.O_APPEND) if _listeners else 2
+        os.write(out, f"{text}\n".encode("utf-8" if _listeners else sys.stderr.encoding, RESPELL))
 
 
 def _spokesman() -> int:

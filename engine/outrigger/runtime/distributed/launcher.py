@@ -5,7 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
 from outrigger.runtime.distributed.stop_requests import handling_signals
 from outrigger_data.errors import UserError
@@ -13,6 +16,9 @@ from outrigger_data.limits import MOST_PROCESSES
 
 GRACE_SECONDS = 10
 """How long the other ranks have to leave by themselves after one has failed."""
+
+GPU_DRIVER_FILES = ("nvidia*", "kfd", "dxg", "nvhost*")
+"""NVIDIA's, AMD's, WSL's and Jetson's."""
 
 
 def free_port() -> int:
@@ -27,8 +33,19 @@ def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
     return {name: str(value) for name, value in values.items()} | address
 
 
+def count_ranks(device: str, asked: int | None) -> int:
+    """As `devices.count_local_ranks`, but without importing torch where no GPU can be meant."""
+    drivers = (file for name in GPU_DRIVER_FILES for file in Path("/dev").glob(name))
+    is_cpu = device == "cpu" or (device == "auto" and not any(drivers))
+    if is_cpu and "torch" not in sys.modules and (asked is None or asked > 0):
+        return asked or 1  # a rank still refuses a GPU that is there and has no driver
+    from outrigger.runtime.distributed import devices
+
+    return devices.count_local_ranks(device, asked)
+
+
 def launch(python_arguments: list[str], ranks: int) -> int:
-    """Run Python once for each rank, and return 0 if all succeed. Call it from the main thread."""
+    """Run Python once for each rank, and return 0 if all succeed."""
     if ranks > MOST_PROCESSES:
         raise UserError(f"--ranks {ranks} is over the limit of {MOST_PROCESSES:,} on one machine")
     port = free_port()
@@ -45,7 +62,8 @@ def launch(python_arguments: list[str], ranks: int) -> int:
         for rank in range(ranks):
             environment = {**os.environ, **rank_environment(rank, ranks, port)}
             processes.append(subprocess.Popen(command, env=environment))
-        with handling_signals(pass_on):
+        is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+        with handling_signals(pass_on) if is_main else nullcontext():
             return _wait(processes)
     finally:
         for process in processes:
@@ -65,5 +83,5 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
                     print(f"error: rank {rank} was ended by {name}", file=sys.stderr)
         if None not in codes:
             break
-        time.sleep(0.1)
+        time.sleep(0.02)
     return failure if failure >= 0 else 128 - failure

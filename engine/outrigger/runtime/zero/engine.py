@@ -19,7 +19,7 @@ from outrigger.models.parameter_groups import Regroup, parameter_groups
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.layers.batch_norm import BatchNorm, recomputing
 from outrigger.runtime.layers.mixed_precision import join_views, prepare
-from outrigger.runtime.zero.ds_config import ConfigRefused, Placement
+from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.lockstep import keep_in_lockstep
 from outrigger.runtime.zero.optimizers import OPTIMIZERS, Hyperparameters, squared_norms
 from outrigger.runtime.zero.overflow import wait_once_for_overflow
@@ -30,6 +30,7 @@ from outrigger.runtime.zero.partitions import (
     locate,
 )
 from outrigger.runtime.zero.unused_parameters import OrderedReduction, UnusedParameters
+from outrigger.settings.deepspeed_files import ConfigRefused
 from outrigger.settings.definitions import Settings
 from outrigger_data.errors import UserError
 

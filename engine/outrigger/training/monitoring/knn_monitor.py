@@ -45,6 +45,7 @@ class KnnMonitor:
 
         val = open_on_ranks(self.settings.val_data, self.settings.access)
         val.check_cache(1, MOST_ROWS)
+        self.fingerprint = val.fingerprint()
         self.metric = "miou" if val.has_masks else "top1"
         most_neighbours, most_queries = MOST_IMAGES[self.metric]
         if val.has_masks and len(val) < 2:

@@ -20,6 +20,7 @@ from outrigger.training.monitoring.log_files import LogFile, read_records
 from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.monitoring.stragglers import StragglerWatch
 from outrigger.training.monitoring.tensorboard_events import EventFile
+from outrigger.training.monitoring.trackers import Tracker
 from outrigger.training.run_folder import KNN, METRICS
 from outrigger.training.trainer import Trainer
 
@@ -56,6 +57,8 @@ class Reporter(ExitStack):
             self.knn = self.enter_context(closing(LogFile(folder / KNN)))
             first = self.steps.start and self.steps.start + 1
             self.board = self.enter_context(closing(EventFile(folder / "tensorboard", first)))
+            names = self.settings.shared("report_to") or ()
+            self.trackers = [self.enter_context(Tracker(name, self.settings)) for name in names]
             self.live = Live(console=console, auto_refresh=False, redirect_stdout=False)
             if console.is_terminal:
                 self.enter_context(self.live)
@@ -65,6 +68,8 @@ class Reporter(ExitStack):
         if not self.writes:
             return
         self.knn.write_record({"step": step, metric: _finite(score)})
+        for tracker in self.trackers:
+            tracker.add({"step": step, metric: _finite(score)})
         self.board.add_scalars(step, {f"eval/knn_{metric}": score})
         log.info("step %d  %s %.1f%%", step, KNN_SCORES[metric], score)
         if step == 0:
@@ -94,6 +99,8 @@ class Reporter(ExitStack):
         values = self._values(record)
         finite = {name: _finite(value) for name, value in values.items()}
         self.metrics.write_record(finite | keys)
+        for tracker in self.trackers:
+            tracker.add(finite)
         scalars = {f"train/{k}": v for k, v in finite.items() if v is not None and k != "step"}
         self.board.add_scalars(record.step, scalars)
 

@@ -43,6 +43,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         "optimizer": _describe_optimizer(settings),
         "DeepSpeed": f"ZeRO-{placement.stage}{' with offload' * placement.offloads}, "
         f"{placement.precision}, BatchNorm {NORMS[settings.sync_bn and settings.sync_bn_scope]}",
+        **({"its file": "; ".join(placement.notes)} if placement.notes else {}),
         # A missing hostfile is only a warning to the launcher, so say where the job really runs.
         "ranks": ", ".join(f"{len(ranks)} on {host}" for host, ranks in collectives.ranks_by_host())
         + f" ({device}); loader workers a rank: {settings.workers}",

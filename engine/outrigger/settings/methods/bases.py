@@ -1,7 +1,14 @@
-"""The settings that name a frozen teacher, for the methods that distil one."""
+"""The settings that several methods share."""
 
 from outrigger.settings.definitions import Settings, setting
 from outrigger.settings.value_types import Source
+
+
+class WarmupSettings(Settings):
+    """For the methods that warm up by epochs and hold the optimizer's momentum constant."""
+
+    warmup_epochs: float = setting("epochs over which the learning rate warms up", ge=0)
+    momentum: float = setting("momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1)
 
 
 class FrozenTeacherSettings(Settings):

@@ -1,0 +1,103 @@
+"""`outrigger.train`, and the run that it returns."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from outrigger import plugin_loading
+from outrigger.api.arguments import AnyPath, Count, checked
+from outrigger.api.ranks import on_ranks
+from outrigger.methods.recipes import VERSION, by_field_name, resolve
+from outrigger.runtime.distributed import environment, launcher
+from outrigger.runtime.zero.ds_config import check_file
+from outrigger.settings.definitions import Settings
+from outrigger.settings.yaml_files import parse_yaml
+from outrigger.training import run_folder
+from outrigger.training.monitoring.log_files import read_records
+from outrigger_data.escaping import as_text
+from outrigger_data.extras import require
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, read anew at each access. It can be given wherever a path is taken."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`: one for each step."""
+        return list(read_records(Path(self, run_folder.METRICS)))
+
+    @property
+    def scores(self) -> list[dict[str, Any]]:
+        """The lines of `knn.jsonl`, if the run had `val_data`."""
+        return list(read_records(Path(self, run_folder.KNN)))
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved settings, as a recipe."""
+        file = Path(self, run_folder.CONFIG)
+        return parse_yaml(file.read_bytes(), file)
+
+
+@checked
+def train(
+    *,
+    config: AnyPath | None = None,
+    ranks: Count | None = None,
+    plugin: AnyPath | Sequence[AnyPath] = (),
+    **recipe: Any,
+) -> Run:
+    """Do as `outrigger train`, with a recipe's keys. It returns when the run ends or pauses."""
+    file = None if config is None else Path(config)
+    plugins = plugin if isinstance(plugin, Sequence) else [plugin]
+    plugin_loading.load([f"{plugin_loading.FLAG}={one}" for one in plugins])
+    if recipe.get("version") == VERSION:  # as in `Run.config`
+        del recipe["version"]
+    values = {k: _plain(v) for k, v in by_field_name(recipe, "outrigger.train").items()}
+    if isinstance(values.get("pretrained"), bool):
+        values["pretrained"] = "timm" if values["pretrained"] else "none"
+    settings = resolve(values, file)
+    if file and "output_dir" not in values:
+        run_folder.check_not_moved(file, settings.output_dir)
+    check_before_start(settings, ranks)
+    on_ranks(partial(_resolve_and_train, values, file), ranks, settings.device, settings.timeout)
+    return Run(settings.output_dir)
+
+
+def check_before_start(settings: Settings, ranks: int | None) -> int:
+    """Refuse what can be known to fail before any rank starts, and return how many there are."""
+    for tracker in settings.shared("report_to") or ():
+        require(tracker, f"--report-to {tracker}")
+    is_rank = environment.is_rank(ranks)
+    count = (
+        int(os.environ["WORLD_SIZE"]) if is_rank else launcher.count_ranks(settings.device, ranks)
+    )
+    check_file(settings, count)
+    return count
+
+
+def train_as_rank(settings: Settings) -> None:
+    from outrigger.training import run  # imports DeepSpeed, so the logs come first
+
+    run.train(settings)
+
+
+def _resolve_and_train(values: dict[str, Any], config: Path | None) -> None:
+    """The values travel, and not the settings, whose class may be a plug-in's."""
+    train_as_rank(resolve(values, config))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return as_text(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers

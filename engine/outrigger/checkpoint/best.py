@@ -1,0 +1,50 @@
+"""Which of a run's checkpoints has the best validation score."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from outrigger_data.durable_files import write_whole
+from outrigger_data.errors import UserError
+from outrigger_data.paths import with_home
+
+BEST = "best.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Best:
+    step: int
+    metric: str
+    score: float
+    val_data: str
+    """Its fingerprint. Scores on other data cannot be compared."""
+
+    def path(self, run: Path) -> Path:
+        return run / "checkpoints" / f"step-{self.step}"
+
+    def write(self, run: Path) -> None:
+        write_whole(run / BEST, (json.dumps({"version": VERSION, **asdict(self)}) + "\n").encode())
+
+
+def read_best(run: Path) -> Best | None:
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        stored = json.loads((run / BEST).read_bytes())
+        if stored["version"] > VERSION:
+            raise UserError(f"{run / BEST} was written by a later release; upgrade Outrigger")
+        return Best(
+            int(stored["step"]), stored["metric"], float(stored["score"]), stored["val_data"]
+        )
+    return None
+
+
+def best_checkpoint(model: str) -> str:
+    """Return the checkpoint that `--best` means."""
+    if (best := read_best(run := with_home(model))) is None:
+        raise UserError(
+            f"--best needs a run folder that was scored with --val-data, unlike {model}"
+        )
+    if not best.path(run).is_dir():
+        raise UserError(f"the best checkpoint, {best.path(run)}, is gone; leave --best out")
+    return str(best.path(run))

@@ -1,0 +1,88 @@
+"""An export that transformers' `AutoModel` and `AutoImageProcessor` load.
+
+A model that came from transformers goes back in its own class. Any other is a `TimmWrapperModel`.
+"""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from outrigger.export import timm_format
+from outrigger.models.architectures import Call
+from outrigger.models.encoders import REFUSALS, Encoder, same_features
+from outrigger.models.pretrained.sources import EXPORT_CONFIG
+from outrigger.models.pretrained.weight_pairing import copy_weights
+from outrigger.models.transformers_encoder import (
+    TransformersEncoder,
+    build_model,
+    quiet_transformers,
+)
+
+PROCESSOR = "preprocessor_config.json"
+
+
+def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
+    with quiet_transformers("--format transformers") as transformers:
+        if (model := _in_its_own_class(encoder)) is None:
+            own = {"model_type": "timm_wrapper", "architectures": ["TimmWrapperModel"]}
+            timm_format.write(encoder, config | own, folder)
+            return
+        if hasattr(model.config, "pooler_act"):
+            _pool_the_class_token(model)
+        model.config.outrigger = config["outrigger"]
+        model.save_pretrained(folder, max_shard_size="1000GB")
+        inputs = config["pretrained_cfg"]
+        side = inputs["input_size"][-1]
+        transformers.BitImageProcessor(
+            size={"shortest_edge": int(side / inputs["crop_pct"])},
+            crop_size={"height": side, "width": side},
+            resample=2,  # bilinear
+            image_mean=list(inputs["mean"]),
+            image_std=list(inputs["std"]),
+        ).save_pretrained(folder)
+
+
+def _in_its_own_class(encoder: Encoder) -> Any:
+    """None if it has none, or that cannot compute it: a dilated ResNet, say."""
+    if isinstance(encoder.module, TransformersEncoder):
+        return encoder.module.model
+    if stored := encoder.spec.transformers:
+        size = encoder.spec.cropsize
+        with suppress(*REFUSALS):
+            model = build_model(stored | {"image_size": size} if "image_size" in stored else stored)
+            copy_weights(encoder.module, theirs := TransformersEncoder(model).eval(), size)
+            if same_features(encoder.module, theirs, size):
+                return model
+    return None
+
+
+def _pool_the_class_token(model: Any) -> None:
+    """`AutoModel` gives a ViT a dense pooler, which would otherwise be random."""
+    width = model.config.hidden_size
+    model.config.pooler_act, model.config.pooler_output_size = "linear", width
+    model.pooler = nn.ModuleDict({"dense": (dense := nn.Linear(width, width))})
+    with torch.no_grad():
+        dense.weight.copy_(torch.eye(width))
+        dense.bias.zero_()
+
+
+def load(folder: Path, call: Call) -> tuple[nn.Module, list[str]]:
+    """Load the export as a user would. Also return the lines of Python that do so."""
+    with quiet_transformers("--format transformers") as transformers:
+        model = transformers.AutoModel.from_pretrained(folder)
+        transformers.AutoImageProcessor.from_pretrained(folder)
+    is_wrapped = json.loads((folder / EXPORT_CONFIG).read_bytes())["model_type"] == "timm_wrapper"
+    module = model.timm_model if is_wrapped else TransformersEncoder(model)
+    needs = "interpolate_pos_encoding" in getattr(module, "_options", ())
+    return module, [
+        "from transformers import AutoImageProcessor, AutoModel",
+        "",
+        'processor = AutoImageProcessor.from_pretrained("THIS_FOLDER")',
+        'model = AutoModel.from_pretrained("THIS_FOLDER")',
+        "# features = model(**processor(images, return_tensors='pt')).pooler_output",
+        *["# At another size, also pass interpolate_pos_encoding=True."] * needs,
+    ]
