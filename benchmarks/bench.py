@@ -22,6 +22,7 @@ from outrigger.data.views import prepare_worker
 from outrigger.runtime.distributed import devices, job, launcher, logs
 
 PARTS = {
+    "start": "a one-step run beside the imports, and the answer to a mistyped flag",
     "loader": "the loader's CPU time, beside PIL, lightly and DALI",
     "training": "each method beside plain PyTorch, and its FLOP/s",
     "zero": "time and model state for each stage, on two ranks",
@@ -95,6 +96,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="outrigger-bench-") as name:
         if not arguments.photos:
             write_photos(Path(name, "photos"))
+        if "start" in parts:
+            from start_up import measure_start
+
+            measure_start(arguments.rounds, Path(name))
         if "loader" in parts:
             from loader import measure_loader
 

@@ -61,6 +61,7 @@ def cases() -> dict[str, tuple[int, Sequence[View]]]:
         "SemCL": (2, default_views("semcl")),
         "SEED": (1, default_views("seed")),
         "SEED with small patches": (1, Seed.views(patches)),
+        "DINOv2": (1, default_views("dinov2")),
     }
 
 

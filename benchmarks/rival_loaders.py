@@ -29,8 +29,9 @@ def pil_transform(view: View) -> transforms.Compose:
     def sometimes(p: float, step: Callable) -> list[Callable]:
         return [transforms.RandomApply([step], p)] if p else []
 
+    how = transforms.InterpolationMode(view.interpolation)
     crop = (
-        [transforms.RandomResizedCrop(view.size, view.crop_area)]
+        [transforms.RandomResizedCrop(view.size, view.crop_area, interpolation=how)]
         if view.crop_area
         else [transforms.Resize(view.size), transforms.RandomCrop(view.size)]
     )

@@ -24,6 +24,7 @@ CASES = {  # the method, the encoder, and the batch on CPUs and on each GPU
     "MoCo v3, ResNet-18": ("mocov3", "resnet18", (32, 256)),
     "SemCL, Swin-T": ("semcl", "swin_tiny", (4, 32)),
     "SEED, ResNet-50 to MobileNetV3": ("seed", "mobilenetv3_large", (32, 256)),
+    "MoCo v3, ViT-S/16": ("mocov3", "vit_small", (16, 256)),
 }
 
 Train = Callable[[Iterator[Any], int], float]

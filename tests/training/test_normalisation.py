@@ -10,7 +10,7 @@ from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.encoder_spec import IMAGENET_MEAN, IMAGENET_STD
 from outrigger.models.pretrained.loading import load_model
-from outrigger.training.run import _load_weights
+from outrigger.training.starting_networks import _start
 from outrigger_data.errors import UserError
 from support import small_runs
 from support.harness import Result
@@ -31,7 +31,7 @@ def weights(tmp_path_factory):
 def started(**values):
     settings = resolve(TINY | values)
     method = METHODS[settings.method].build(settings)
-    return method, _load_weights(method, None)
+    return method, _start(method)
 
 
 def assert_normalises_by(network, mean, std):

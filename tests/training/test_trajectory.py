@@ -1,5 +1,6 @@
 """Short runs that the methods' published code gave, met through the product's own loop."""
 
+import copy
 import json
 from zlib import crc32
 
@@ -114,13 +115,19 @@ def replay(case, file, **values):
         ]
         for step in range(case["steps"])
     ]
+    start = copy.deepcopy(method.teacher).eval()
     result = run_loop(method, batches)
-    live = {f"teacher.{n}": t.cpu() for n, t in method.teacher.state_dict().items()}
+    teacher = method.teacher
+    if not method.teacher_moves:  # its norms are folded, so only its output shows it unchanged
+        view = batches[0][0]
+        torch.testing.assert_close(teacher([view.to(teacher.scale.device)]).cpu(), start([view]))
+        teacher = start
+    live = {f"teacher.{n}": t.cpu() for n, t in teacher.state_dict().items()}
     live |= {name: tensor.cpu() for name, tensor in method.state.items()}
     return result.metrics, result.tensors(), live
 
 
-def check(group, case, file, config, folder):
+def check(group, case, file, config, folder, **values):
     answers = group(
         replay,
         case,
@@ -128,6 +135,7 @@ def check(group, case, file, config, folder):
         output_dir=folder / "run",
         ds_config=write_config(folder, config),
         precision="fp32",
+        **values,
     )
     stored = load(file)
     initial, final = under("initial.", stored), under("final.", stored)
@@ -159,6 +167,11 @@ def check(group, case, file, config, folder):
 @pytest.mark.parametrize("size", [1, 2], ids=["1rank", "2ranks"])
 def test_trajectory_is_met(ranks, size, config, case, file, tmp_path):
     check(ranks(size), case, file, config, tmp_path)
+
+
+def test_trajectory_is_met_with_a_sharded_teacher(ranks, case, file, tmp_path):
+    for config, place in (("zero3", "sharded"), ("zero2", "host")):
+        check(ranks(2), case, file, config, tmp_path / config, teacher_placement=place)
 
 
 def test_trajectory_is_met_on_gpus(on_gpus, case, file, tmp_path):

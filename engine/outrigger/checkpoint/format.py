@@ -51,8 +51,6 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
-        from safetensors.torch import load_file
-
         manifest, file = _read_manifest(path), path
         parts: dict[str, dict[str, Tensor]] = {}
         files = {path / name: entry for name, entry in manifest["files"].items()}
@@ -83,9 +81,21 @@ class Checkpoint:
         is_stored = any(entry["part"] == part for entry in self.manifest["files"].values())
         return dict(self._parts[part]) if is_stored else {}
 
+    def take(self, part: str) -> "dict[str, Tensor]":
+        """As `tensors`, but once: each file is unmapped when the caller drops its last tensor."""
+        tensors = self.tensors(part)
+        self._parts.pop(part, None)
+        return tensors
+
     def close(self) -> None:
         """Unmap the files. While they are mapped, deleting them frees no space."""
         self._parts.clear()
+
+
+def load_file(file: Path) -> "dict[str, Tensor]":
+    import safetensors.torch
+
+    return safetensors.torch.load_file(file)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import codecs
 import json
 import shlex
 import signal
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from outrigger.cli.tune_flags import Request
@@ -26,12 +26,20 @@ def tune(request: Request) -> int:
     hardware = find_hardware(options.ranks, options.hostfile, request.settings.device, measures)
     budget = options.memory or (hardware.usual_budget() if measures else None)
     plan = make_plan(with_implied_arch(request.settings), hardware, budget)
+    if (place := plan.settings.shared("teacher_placement")) != request.settings.shared(
+        "teacher_placement"
+    ):
+        request = replace(request, flags=[*request.flags, "--teacher-placement", place])
 
     console = plain_console(stderr=options.json)
     console.print(report.heading(plan))
     console.print(report.estimate_table(plan), soft_wrap=False)
     facts: dict[str, Any] = {"trials": [], "best": None, "command": None}
-    facts |= {"budget": budget, "estimates": report.estimates_as_json(plan)}
+    facts |= {
+        "teacher_placement": place,
+        "budget": budget,
+        "estimates": report.estimates_as_json(plan),
+    }
     try:
         notes = _measure(request, plan, facts) if measures else _guess(request, plan, facts)
     finally:

@@ -23,7 +23,7 @@ from cykooz_resizer import (  # type: ignore[import-untyped]
 Adjustment = Literal["brightness", "contrast", "saturation", "hue"]
 Interpolation = Literal["bilinear", "bicubic"]
 
-_LUMA = 0.299, 0.587, 0.114
+LUMA = 0.299, 0.587, 0.114
 _ROTATIONS = {1: cv2.ROTATE_90_COUNTERCLOCKWISE, 2: cv2.ROTATE_180, 3: cv2.ROTATE_90_CLOCKWISE}
 
 # OpenCV has no such filters: its bilinear aliases, and its area filter is a box, and slower.
@@ -121,7 +121,7 @@ def rot90(image: np.ndarray, quarter_turns: int) -> np.ndarray:
 
 def _mean_grey(image: np.ndarray) -> float:
     sums = cv2.sumElems(image)
-    weights = _LUMA if image.ndim == 3 else (1,)
+    weights = LUMA if image.ndim == 3 else (1,)
     total = sum(weight * sums[channel] for channel, weight in enumerate(weights))
     return total / (image.shape[0] * image.shape[1])
 
@@ -130,7 +130,7 @@ def _linear(image: np.ndarray, gain: float, colour: float, offset: float) -> np.
     if colour != 1:
         matrix = []
         for channel in range(3):
-            row = [gain * (1 - colour) * weight for weight in _LUMA]
+            row = [gain * (1 - colour) * weight for weight in LUMA]
             row[channel] += gain * colour
             # OpenCV rounds the weights to 10 bits. Do it here, and make up for it at mid-grey.
             row = [round(1024 * weight) / 1024 for weight in row]

@@ -22,6 +22,7 @@ _ADJUSTMENTS: tuple[Adjustment, ...] = get_args(Adjustment)
 _OVERSAMPLING = 3
 
 _TRIES_TO_HOLD_THE_OBJECT = 50
+_FLIPS = {(False, False): None, (True, False): 1, (False, True): 0, (True, True): -1}
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,13 @@ def render(
     views: Sequence[View],
     seed: int,
     out: Sequence[np.ndarray] | None = None,
+    left_to_device: list[Draw] | None = None,
 ) -> list[np.ndarray]:
     """One `(height, width, 3)` uint8 RGB array for each image and view, the first image's first.
 
     `encoded` is one image or a pair. The pixels are written into `out` where it is given.
-    Raises `UnreadableImage` before it writes anything.
+    Raises `UnreadableImage` before it writes anything. Given `left_to_device`, it only crops,
+    flips and turns, and adds each array's draw to that list.
     """
     sources = [Source(data) for data in encoded]
     shape = sources[0].shape
@@ -117,10 +120,13 @@ def render(
         out = [np.empty((*view.shape, 3), np.uint8) for _ in sources for view in views]
     for index, (pixels, reduction) in enumerate(decoded):
         for number, (view, draws) in enumerate(plan):
-            image = _apply(pixels, reduction, view, draws[index], orientations[number])
-            out[index * len(views) + number][...] = apply_chosen(
-                image, view._augment, plugin_seeds[number]
-            )
+            drawn, place = draws[index], out[index * len(views) + number]
+            if left_to_device is not None:
+                left_to_device.append(drawn)
+                drawn = Draw(drawn.box, [], False, 0, False, drawn.flip)
+            _apply(pixels, reduction, view, drawn, orientations[number], place)
+            if view._augment:
+                place[...] = apply_chosen(place.copy(), view._augment, plugin_seeds[number])
     return list(out)
 
 
@@ -227,8 +233,13 @@ def _between(low: float, high: float, chance: Callable[[], float]) -> float:
 
 
 def _apply(
-    pixels: np.ndarray, reduction: int, view: View, drawn: Draw, orientation: Orientation
-) -> np.ndarray:
+    pixels: np.ndarray,
+    reduction: int,
+    view: View,
+    drawn: Draw,
+    orientation: Orientation,
+    out: np.ndarray,
+) -> None:
     box = Box(*(side / reduction for side in drawn.box))
     image = augmentations.resized_crop(pixels, box, *view.shape, view.interpolation)
     if drawn.grey and view.grey_first:
@@ -239,9 +250,12 @@ def _apply(
     image = augmentations.blur(image, drawn.sigma)
     if drawn.solarize:
         image = augmentations.solarize(image, view.solarize_threshold)
-    if drawn.flip:
-        image = cv2.flip(image, 1)
-    if orientation.vflip:
-        image = cv2.flip(image, 0)
+    flip = _FLIPS[drawn.flip, orientation.vflip]
+    if flip is not None:  # the last step writes straight into `out`
+        is_last = not (drawn.grey or orientation.quarter_turns)
+        image = cv2.flip(image, flip, out if is_last else None)
     image = augmentations.rot90(image, orientation.quarter_turns)
-    return cv2.cvtColor(image, cv2.COLOR_GRAY2RGB) if drawn.grey else image
+    if drawn.grey:
+        image = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB, out)
+    if image is not out:
+        out[...] = image

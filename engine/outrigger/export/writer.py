@@ -13,7 +13,7 @@ from outrigger.export import onnx_format, timm_format, torchvision_format, trans
 from outrigger.export.model_card import model_card, shareable
 from outrigger.models.architectures import SWAV_WIDTHS, Call, any_size_arguments, resolve
 from outrigger.models.encoder_spec import EncoderSpec
-from outrigger.models.encoders import REFUSALS, Encoder, first_line, same_features
+from outrigger.models.encoders import REFUSALS, Encoder, agree, first_line, noise
 from outrigger.models.pretrained import checkpoint_layouts
 from outrigger.models.pretrained.sources import (
     EXPORT_CONFIG,
@@ -127,12 +127,15 @@ def export(
     return out
 
 
+@torch.no_grad()
 def _write(encoder: Encoder, call: Call, config: dict[str, Any], folder: Path) -> list[str]:
     """Write and check the files, and return the lines of Python that load them."""
     writer = FORMATS[config["outrigger"]["format"]]
     writer.write(encoder, config, folder)
+    expected = encoder.module(pixels := noise(encoder.spec.cropsize))
+    encoder.module.to("meta")  # so that memory holds one copy of the weights at a time
     reloaded, code = writer.load(folder, call)
-    if not same_features(encoder.module, reloaded.eval(), encoder.spec.cropsize):
+    if not agree(expected, reloaded.eval()(pixels)):
         raise ValueError(f"its {call.name} gives other features")
     return [*code, "model.eval()"]
 

@@ -248,6 +248,11 @@ class Settings(BaseModel):
     augment: Augment | None = setting(
         "a --plugin's augmentations, applied last and in order, each with probability P or 1", None
     )
+    augment_on: Annotated[Literal["host", "device"], LowerCase] = setting(
+        "where colour changes and blur run: in the loader's workers, or on the batch's device",
+        "host",
+        may_change=True,  # the draws are the same, and the pixels differ by rounding
+    )
     mean: Mean | None = setting(
         "the mean that inputs are normalised by, from 0 to 1: one value, or R G B "
         "(default: that of --pretrained, else ImageNet's)",
@@ -300,6 +305,12 @@ class Settings(BaseModel):
         f"a DeepSpeed JSON file, or one of {', '.join(DS_CONFIGS)}",
         "zero1",
         also=("--deepspeed-config",),
+        may_change=True,
+    )
+    teacher_placement: Annotated[Literal["device", "sharded", "host"], LowerCase] = setting(
+        "an EMA teacher's fp32 weights: whole on each device, sharded over the devices, or sharded "
+        "in the hosts' memory",
+        "device",
         may_change=True,
     )
     precision: Annotated[Literal["auto", "fp16", "bf16", "fp32"], LowerCase] = setting(
@@ -381,6 +392,12 @@ class Settings(BaseModel):
     def _has_data_to_evaluate(self) -> Self:
         if self.eval_every and not self.val_data:
             raise ValueError("--eval-every needs --val-data")
+        return self
+
+    @model_validator(mode="after")
+    def _augments_in_order(self) -> Self:
+        if self.shared("augment") and self.shared("augment_on") == "device":
+            raise ValueError("--augment comes last, on the host, and so needs --augment-on host")
         return self
 
     @model_validator(mode="after")

@@ -6,12 +6,14 @@ import math
 import time
 import uuid
 import zlib
+from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import psutil
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -30,12 +32,16 @@ from outrigger_data.errors import UserError
 log = logging.getLogger(__name__)
 
 DEFAULT_INTERVAL_SECONDS = 30 * 60
+CPU_ROOM = 16 << 20
 
 _File = tuple[str, str, dict[str, Tensor]]
 
 
 class Saver:
-    """Training waits only while the state is copied. Each rank's thread then writes its share."""
+    """Each rank's thread writes its share. Training waits only while that is copied to the host.
+
+    Where the host has no room for it all, the copying goes at the pace of the writing.
+    """
 
     def __init__(
         self, trainer: Trainer, identity: dict[str, Any], changes: Sequence[Change] = ()
@@ -62,7 +68,17 @@ class Saver:
         """Begin a checkpoint. Every rank calls this, and `finish` before it leaves."""
         started = time.monotonic()
         self.finish()
-        own = [(name, part, tensors) for name, part, tensors in self._files() if tensors]
+        aside, room = self.folder / f".step-{step}.partial", _room_for_copies()
+        own: dict[str, Future[dict[str, Any]]] = {}
+        unwritten: deque[tuple[str, int]] = deque()
+        for name, part, tensors in self._files():
+            watchdog.note_progress()
+            if tensors:
+                own[name] = self._writer.submit(_write_file, aside / name, part, tensors)
+                unwritten.append((name, sum(tensor.nbytes for tensor in tensors.values())))
+                del tensors
+            while sum(size for _, size in unwritten) > room:
+                wait([own[unwritten.popleft()[0]]])  # a failure is raised with the others, later
         receipts = collectives.from_first_rank(f"saved/{uuid.uuid4().hex}")
         self._writing = self._writer.submit(self._write, self._manifest(step), own, receipts)
         self.saved_at, self._saved = time.monotonic(), step
@@ -99,18 +115,14 @@ class Saver:
             if not (best and old == best.path(run)):
                 discard(old)
 
-    def _write(self, manifest: dict[str, Any], own: list[_File], receipts: str) -> None:
+    def _write(self, manifest: dict[str, Any], own: dict[str, Future], receipts: str) -> None:
         """Write aside, then rename: whatever happens, the earlier checkpoints stay whole."""
         final = self.folder / f"step-{manifest['step']}"
         aside = final.with_name(f".{final.name}.partial")
         # Through the store, since the main thread is using the collectives.
         store, ranks = collectives.store(), range(collectives.world_size())
         try:
-            written = {}
-            while own:  # each file's memory is freed as soon as it is written
-                name, part, tensors = own.pop()
-                written[name] = _write_file(aside / name, part, tensors)
-                watchdog.note_progress()
+            written = {name: file.result() for name, file in own.items()}
             store.set(f"{receipts}/{collectives.rank()}", json.dumps(written))
             if collectives.rank() != 0:
                 return
@@ -144,16 +156,16 @@ class Saver:
             for number, names in enumerate(in_buckets(sizes, FILE_ELEMENTS)):
                 yield f"{part}-{number}.safetensors", part, engine.collect(names, key, next(owners))
 
-        teacher = self.trainer.teacher.state()
-        sizes = {name: tensor.numel() for name, tensor in teacher.items() if name in sizes}
-        for number, names in enumerate(in_buckets(sizes, FILE_ELEMENTS)):
-            tensors = {name: teacher[name] for name in names} if next(owners) == rank else {}
-            yield f"teacher-{number}.safetensors", "teacher", _copied(tensors)
+        teacher = self.trainer.teacher
+        averaged = {name: size for name, size in teacher.sizes().items() if name in sizes}
+        for number, names in enumerate(in_buckets(averaged, FILE_ELEMENTS)):
+            yield f"teacher-{number}.safetensors", "teacher", teacher.collect(names, next(owners))
 
-        if rank == 0:  # where BatchNorm is per rank, these are the statistics that count
+        # Where BatchNorm is per rank, rank 0's are the statistics that count.
+        rest = [name for name in teacher.sizes() if name not in sizes]
+        yield "teacher-rest.safetensors", "teacher", teacher.collect(rest, 0)
+        if rank == 0:
             yield "student-rest.safetensors", "student", _copied(engine.untrained())
-            rest = {name: tensor for name, tensor in teacher.items() if name not in sizes}
-            yield "teacher-rest.safetensors", "teacher", _copied(rest)
             yield "method.safetensors", "method", _copied(self.trainer.method.state)
 
     def _manifest(self, step: int) -> dict[str, Any]:
@@ -170,6 +182,13 @@ class Saver:
         }
 
 
+def _room_for_copies() -> int:
+    """In bytes. On a CPU the host's memory is the model's own, so only small ones wait there."""
+    if collectives.device().type == "cpu":
+        return CPU_ROOM
+    return psutil.virtual_memory().available // (2 * len(collectives.host_ranks()))
+
+
 def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
@@ -181,9 +200,13 @@ def _write_file(file: Path, part: str, tensors: dict[str, Tensor]) -> dict[str, 
                 f"{name} of the {part} is no longer finite, so the run stops, with its "
                 "checkpoints as they were. Lower --lr or lengthen the warm-up"
             )
-    data = safetensors.torch.save(_copied(tensors))  # it refuses tensors that share their memory
+    for name, tensor in tensors.items():  # it refuses tensors that share their memory
+        tensors[name] = tensor.clone()
+    data = safetensors.torch.save(tensors)
+    tensors.clear()
     file.parent.mkdir(parents=True, exist_ok=True)
     write_durably(file, data)
+    watchdog.note_progress()
     return {"part": part, "bytes": len(data), "crc32": zlib.crc32(data)}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
+from torch import Tensor, nn
 
 from outrigger.checkpoint.format import Checkpoint
 from outrigger.data import sample_order
@@ -13,9 +14,10 @@ from outrigger.data.dataset import Dataset
 from outrigger.methods.base import Method, ema_teacher
 from outrigger.methods.recipes import flag
 from outrigger.models.encoder_spec import EncoderSpec
+from outrigger.models.network import Network
 from outrigger.runtime.zero.engine import Engine
 from outrigger.settings.definitions import SAFE_TO_CHANGE, Settings
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 from outrigger_data.shards.index import OFFSETS_VERSION
 from outrigger_data.shards.shard_sets import difference
 
@@ -50,6 +52,10 @@ FORMER_VALUES: dict[str, Any] = {
     "std": None,
     "crop_object": 0.0,
     "data_repeats": None,
+    "report_to": None,
+    "allow_change": None,
+    "teacher_placement": "device",
+    "augment_on": "host",
 }
 """For each setting that some checkpoints predate, the value that their runs had in effect.
 
@@ -134,13 +140,29 @@ def load_networks(checkpoint: Checkpoint, method: Method[Any]) -> None:
     """Load all but the optimizer. This comes before DeepSpeed takes the student apart."""
     for part, network in (("student", method.student), ("teacher", ema_teacher(method))):
         if network is not None:
-            network.load_state_dict(checkpoint.tensors(part))
+            _point_at(network, checkpoint.take(part), checkpoint)
             network.spec = EncoderSpec.from_dict(checkpoint.manifest["encoder"])
     stored = checkpoint.tensors("method")
     for name, tensor in method.state.items():
         tensor.copy_(stored[name])
 
 
+def _point_at(network: Network, stored: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+    """The parameters stay in their files, until each is put on the device."""
+    own = network.state_dict(keep_vars=True)
+    shapes, wanted = ({name: t.shape for name, t in one.items()} for one in (stored, own))
+    if misfits := [name for name in shapes | wanted if shapes.get(name) != wanted.get(name)]:
+        raise UserError(
+            f"{checkpoint.path} does not fit the networks as built now, in {some(misfits)}; "
+            "use the versions of the libraries and plug-ins that the run began with"
+        )
+    for name, tensor in own.items():
+        if isinstance(tensor, nn.Parameter):
+            tensor.data = stored[name].to(tensor.dtype)
+        else:
+            tensor.detach().copy_(stored[name])
+
+
 def load_optimizer(checkpoint: Checkpoint, engine: Engine) -> None:
-    state = {key: checkpoint.tensors(f"optimizer.{key}") for key in engine.optimizer.state_keys}
+    state = {key: checkpoint.take(f"optimizer.{key}") for key in engine.optimizer.state_keys}
     engine.restore(checkpoint.manifest["engine"], state)

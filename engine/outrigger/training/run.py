@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,16 +9,13 @@ from torch import nn
 
 from outrigger.checkpoint.format import Checkpoint, reading_together
 from outrigger.data.batch_layout import BatchLayout
-from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
-from outrigger.methods.base import Method, ema_teacher, networks
+from outrigger.methods.base import Method, networks
 from outrigger.methods.implied_architecture import with_implied_arch
-from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length
 from outrigger.models.encoders import REFUSALS, first_line, trying_out
-from outrigger.models.pretrained.loading import load_pretrained
 from outrigger.runtime.distributed import collectives, job, logs, watchdog
 from outrigger.runtime.distributed.datasets import downloads_as_progress
 from outrigger.runtime.distributed.stop_requests import EXPLANATIONS
@@ -35,10 +31,10 @@ from outrigger.training.monitoring.log_files import dispensable
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.run_summary import summarise
 from outrigger.training.monitoring.step_metrics import StepRecord
+from outrigger.training.starting_networks import build_method, load_weights
 from outrigger.training.trainer import Trainer
 from outrigger.training.training_data import open_data
 from outrigger_data.errors import UserError
-from outrigger_data.shards.shard_sets import union
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +56,7 @@ def train(settings: Settings) -> None:
         settings = with_implied_arch(settings, checkpoint)
         if checkpoint:
             settings = resuming.with_former_defaults(settings, checkpoint)
-        torch.manual_seed(settings.seed)
-        method = METHODS[settings.method].build(settings)
+        method = build_method(settings, placement.stage, resumes=checkpoint is not None)
         settings = method.settings
         views = with_settings(method.views(settings), settings)
         _check_rectangles(method, views)
@@ -81,11 +76,12 @@ def train(settings: Settings) -> None:
 
         changes = record_changes(checkpoint, former, method, length) if checkpoint else []
         stack.enter_context(downloads_as_progress(settings.timeout))
-        # The workers start here, so that they fill their queues while the engine is built.
-        loader = Loader(data, order, views, placement.layout, rank)
-        batches = stack.enter_context(loader.batches(steps, settings.workers or 0, device))
-        start = _load_weights(method, checkpoint)
-        _record_scaling(method, data)
+        loader = Loader(data, order, views, placement.layout, rank, settings.shared("augment_on"))
+        starting = loader.batches(steps, settings.workers or 0, device)
+        # The workers fill their queues while the engine is built. But forked now, they would keep
+        # a ZeRO-3 model's whole weights in memory for the rest of the run.
+        batches = stack.enter_context(starting) if placement.stage < 3 else None
+        start = load_weights(method, checkpoint, data)
         monitor = KnnMonitor(method, data, length) if settings.val_data else None
         if monitor:
             facts = {"fingerprint": monitor.fingerprint, "kNN": monitor.describe()}
@@ -95,6 +91,7 @@ def train(settings: Settings) -> None:
         if checkpoint:
             resuming.load_optimizer(checkpoint, trainer.engine)
             checkpoint.close()
+        batches = batches or stack.enter_context(starting)
 
         collectives.barrier()  # no rank has found a mistake, so the folder may now change
         saver = Saver(trainer, identity, changes)
@@ -174,35 +171,3 @@ def _check_norm_batch(method: Method[Any], layout: BatchLayout) -> None:
     norms = (nn.BatchNorm1d, nn.BatchNorm2d)
     if rows < 2 and any(isinstance(module, norms) for module in method.student.modules()):
         raise UserError("BatchNorm would see one sample at a time; raise --batch-size")
-
-
-def _record_scaling(method: Method[Any], data: Dataset) -> None:
-    """Checkpoints and exports say how the images were made, so that inference can match."""
-    scaling = union(data.sets).scaling
-    method.student.spec = replace(
-        method.student.spec, scaling=scaling.to_dict() if scaling else None
-    )
-
-
-def _load_weights(method: Method[Any], checkpoint: Checkpoint | None) -> str:
-    """Load the weights to start from, and return a line on where they came from."""
-    settings = method.settings
-    if checkpoint:
-        resuming.load_networks(checkpoint, method)
-        return f"resumed from {checkpoint.path}"
-    if settings.pretrained is None and "." in settings.arch:
-        raise UserError(
-            f"-a {settings.arch} names weights, but -a only chooses the architecture; add "
-            "--pretrained to start from them, or `--pretrained none` for random weights"
-        )
-    # A frozen teacher keeps the normalisation that it was trained with.
-    student, moving = method.student, ema_teacher(method)
-    mean, std = settings.shared("mean"), settings.shared("std")
-    if settings.pretrained not in (None, "none"):
-        source = settings.pretrained
-        return load_pretrained(source, settings.arch, student, moving, mean=mean, std=std)
-    if not (mean or std):
-        return "random weights"
-    for network in filter(None, (student, moving)):
-        network.normalise_by(mean, std)
-    return f"random weights; inputs use mean {student.spec.mean} and std {student.spec.std}"

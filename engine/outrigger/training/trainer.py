@@ -18,7 +18,7 @@ from outrigger.runtime.layers.mixed_precision import compile_encoder
 from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.engine import Engine, Update
 from outrigger.runtime.zero.optimizers import Hyperparameters
-from outrigger.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher
+from outrigger.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher, ShardedTeacher
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Trainer:
         self.method, self.layout, self.length = method, placement.layout, length
         settings = method.settings
         self.engine = Engine(method.student.train(), settings, placement, method.parameter_group)
-        self.teacher = _teacher(method, placement.dtype)
+        self.teacher = _teacher(method, self.engine)
         self.not_compiled = {
             name: compile_encoder(network, name == "student" and placement.stage == 3)
             for name, network in networks(method).items()
@@ -91,16 +91,20 @@ class Trainer:
         return _outcome(results, method.view_metrics(views), step, rates, update)
 
 
-def _teacher(method: Method[Any], dtype: torch.dtype) -> NoTeacher | EmaTeacher:
+def _teacher(method: Method[Any], student: Engine) -> NoTeacher:
     network, settings = method.teacher, method.settings
     if network is None:
         return NoTeacher()
     if settings.shared("drop_path") is not None:
         remove_drop_path(network)
     if not method.teacher_moves:
-        return FrozenTeacher(network, dtype)
+        is_ours = type(method).__module__.startswith("outrigger.")  # a plug-in may look inside it
+        return FrozenTeacher(network, student.placement.dtype, folds=is_ours)
     sync_bn = settings.sync_bn and settings.sync_bn_scope
-    return EmaTeacher(network, dtype, sync_bn, method.teacher_in_eval_mode)
+    arguments = network, student, sync_bn, method.teacher_in_eval_mode
+    if (place := settings.shared("teacher_placement")) == "device":
+        return EmaTeacher(*arguments)
+    return ShardedTeacher(*arguments, on_host=place == "host")
 
 
 @torch.no_grad()

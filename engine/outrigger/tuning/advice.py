@@ -117,7 +117,7 @@ def why_nothing_fits(plan: Plan, results: Sequence[Result], cut_short_by: str | 
     advice = {
         "activations": "lower --cropsize, or lower -b and raise --grad-accum, which lowers the "
         f"floor of {NORM_FLOOR} samples for BatchNorm",
-        "teacher": "choose a smaller model: ZeRO does not divide the teacher",
+        "teacher": "use --teacher-placement host in mixed precision, or a smaller model",
         "queue and logits": "shorten the queue, or use fewer prototypes",
     }.get(largest[0], "use more ranks, or a smaller model")
     return (

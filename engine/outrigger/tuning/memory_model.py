@@ -76,8 +76,8 @@ class MemoryModel:
         # In fp32, stages 0 and 3 update the weights themselves.
         has_masters = half or stage in (1, 2) or candidate.offload
         optimizer = 4 * own * (states + has_masters)
-        teacher = load.teacher * (width + 4 * (half and load.teacher_moves))
-        teacher += load.teacher_constants
+        average, average_on_host = self._average()
+        teacher = load.teacher * width + average + load.teacher_constants
         # The optimizer is handed its partition's gradient in fp32, joined from the pieces.
         updating = own * (4 * half + width * (stage > 0))
         offloaded = 0
@@ -98,13 +98,15 @@ class MemoryModel:
             passing = student.peak(rows, keeps_gradients=True)
         else:
             passing = student.peak(rows) + gradients
-        whole = 4 * (trained + sum(load.frozen))
         following = 0
-        if stage == 3 and load.teacher_moves:  # own pieces, all ranks' pieces, and whole tensors
-            following = round(width * min(load.teacher, GATHER_ELEMENTS) * (2 + 1 / self.ranks))
+        if self._is_sharded or (stage == 3 and load.teacher_moves):
+            at_once = min(load.teacher, FILE_ELEMENTS if self._is_sharded else GATHER_ELEMENTS)
+            # Own pieces, all ranks' pieces, and whole tensors.
+            following = round(width * at_once * (2 + 1 / self.ranks))
+        # The weights reach a device one at a time. A CPU rank also has the fp32 ones that wait.
+        waiting = 4 * max(trained + sum(load.frozen), load.teacher) * (not self.on_gpu)
         moments = (
-            # The start: every rank builds the whole student in fp32, and then the teacher.
-            lasting + max(whole * (half or stage > 0), 4 * load.teacher * (not load.teacher_moves)),
+            lasting - teacher * (stage == 3) + waiting * (half or stage > 0),
             held + gradients * (stage == 3) + max(following, load.teacher_pass.peak(rows)),
             held + passing + logits + gathered + (bucket + reducing) * (stage > 1),
             held + gradients + max(bucket + reducing, updating),
@@ -119,10 +121,23 @@ class MemoryModel:
             activations=activations + pixels,
             buffers=bucket + reducing + gathered,
             peak=max(moments),
-            offloaded=offloaded,
+            offloaded=offloaded + average_on_host,
             sent=self._sent(candidate),
         )
         return estimate, lasting
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.workload.teacher_moves and self.settings.shared("teacher_placement") != "device"
+
+    def _average(self) -> tuple[int, int]:
+        """Return the bytes of an EMA teacher's fp32 weights on the device, and on the host."""
+        load = self.workload
+        if not self._is_sharded:
+            return 4 * load.teacher * (self.width < 4 and load.teacher_moves), 0
+        shard = 4 * math.ceil(load.teacher / self.ranks)
+        on_host = self.settings.shared("teacher_placement") == "host"
+        return shard * (not (on_host and self.on_gpu)), shard * on_host
 
     def needed(self, peak: int) -> int:
         """Return what a whole run needs, if a few of its steps reach `peak`."""
@@ -133,11 +148,10 @@ class MemoryModel:
         return budget if self.on_gpu else int((budget - self._beyond_steps()) / (1 + HEAP_DRIFT))
 
     def _beyond_steps(self) -> int:
-        """A checkpoint and the kNN score's encoder wait in the host's memory."""
-        load, states = self.workload, len(OPTIMIZERS[self.settings.optimizer].state_keys)
-        saved = 4 * (sum(load.trained) * (1 + states) + load.teacher * load.teacher_moves)
+        """A checkpoint's file and the kNN score's encoder wait in the host's memory."""
+        load = self.workload
         file = min(max(4 * FILE_ELEMENTS, 4 * max(load.trained)), 4 * sum(load.trained))
-        saving = saved // self.ranks + load.state + 2 * file
+        saving = load.state + 3 * file
         scoring = 4 * load.encoder * bool(self.settings.val_data)
         return saving + scoring
 
@@ -188,6 +202,7 @@ class MemoryModel:
         steps = self.settings.effective_batch // self.ranks // candidate.micro_batch
         if candidate.stage < 3:  # DeepSpeed reduces whole buckets, then gathers the new weights
             elements = trained * (2, 3, 2 * steps + 1)[candidate.stage]
+            elements += load.teacher * self._is_sharded
         else:
             uses = self._pass(candidate).calls * (2 + candidate.checkpointing)
             again = (uses - 1) * (trained - self._kept_whole(candidate))

@@ -1,10 +1,10 @@
 """All that is known about a run before any trial: its space, and each candidate's estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outrigger.runtime.zero.ds_config import Placement, place
 from outrigger.settings.deepspeed_files import read_config
-from outrigger.settings.definitions import Settings
+from outrigger.settings.definitions import Settings, is_taken
 from outrigger.tuning import search_space
 from outrigger.tuning.hardware import Hardware
 from outrigger.tuning.memory_model import Estimate, MemoryModel
@@ -53,7 +53,23 @@ def make_plan(settings: Settings, hardware: Hardware, budget: int | None) -> Pla
         placement, own, splits, workload.can_checkpoint, sum(workload.trained)
     )
 
+    model = _with_a_teacher_that_fits(model, found, budget or UNLIMITED)
     estimates = {candidate: model.estimate(candidate) for candidate in found}
     peaks = {candidate: estimate.peak for candidate, estimate in estimates.items()}
     search = Search(own, peaks, model.allowed(budget or UNLIMITED))
-    return Plan(settings, hardware, placement, model, estimates, search, budget, norm_ranks)
+    return Plan(model.settings, hardware, placement, model, estimates, search, budget, norm_ranks)
+
+
+def _with_a_teacher_that_fits(
+    model: MemoryModel, found: list[Candidate], budget: int
+) -> MemoryModel:
+    """Each further placement costs time, so it is taken only where nothing fits without it."""
+    settings = model.settings
+    is_open = not settings.was_given("teacher_placement") and not is_taken(
+        type(settings), "teacher_placement"
+    )
+    for where in ("device", "sharded", "host") if is_open else ():
+        other = replace(model, settings=settings.model_copy(update={"teacher_placement": where}))
+        if any(other.estimate(candidate).peak <= other.allowed(budget) for candidate in found):
+            return other
+    return model

@@ -16,10 +16,13 @@ from outrigger.tuning.search_space import PLACEMENTS, Candidate
 
 def heading(plan: Plan) -> str:
     settings, hardware = plan.settings, plan.hardware
+    place = settings.shared("teacher_placement")
     text = (
         f"{settings.method} with {settings.arch} at {crop_in_words(settings)}: "
         f"{sum(plan.model.workload.trained) / 1e6:,.1f} M weights to train, "
-        f"{plan.placement.precision}, effective batch {settings.effective_batch}, "
+        + f"the teacher's EMA {'sharded' if place == 'sharded' else 'on the host'}, "
+        * (place != "device")
+        + f"{plan.placement.precision}, effective batch {settings.effective_batch}, "
         f"on {hardware.ranks} {'GPU' if hardware.on_gpu else 'CPU'} "
         f"rank{'s' * (hardware.ranks > 1)}."
     )

@@ -15,7 +15,6 @@ from outrigger.data.loader import PIECE_ROWS, Batch, Loader
 from outrigger.data.view_settings import with_settings
 from outrigger.methods.base import Method
 from outrigger.methods.implied_architecture import with_implied_arch
-from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length
 from outrigger.runtime.distributed import collectives, job
 from outrigger.runtime.distributed.datasets import downloads_as_progress
@@ -28,6 +27,7 @@ from outrigger.training.loop import run_steps
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.run_folder import STOP
+from outrigger.training.starting_networks import build_method
 from outrigger.training.trainer import Trainer
 from outrigger.training.training_data import open_data
 from outrigger.tuning.shape_tracing import view_shapes
@@ -56,8 +56,7 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
     placement.config["fp16"]["initial_scale_power"] = 4
     workers = job.default_workers() if settings.workers is None else settings.workers
     data = None if generated else open_data(settings)
-    torch.manual_seed(settings.seed)
-    method = METHODS[settings.method].build(with_implied_arch(settings))
+    method = build_method(with_implied_arch(settings), placement.stage, resumes=False)
     steps = range(WARM_UP_STEPS + MOST_STEPS)
 
     with ExitStack() as stack:
@@ -154,4 +153,4 @@ def _loader(method: Method[Any], data: Dataset, layout: BatchLayout) -> Loader:
     settings = method.settings
     order = data.order(settings.effective_batch, settings.seed)
     views = with_settings(method.views(settings), settings)
-    return Loader(data, order, views, layout, collectives.rank())
+    return Loader(data, order, views, layout, collectives.rank(), settings.shared("augment_on"))

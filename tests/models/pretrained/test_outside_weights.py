@@ -252,8 +252,8 @@ def test_a_files_code_is_never_run(tmp_path):
         ("{folder}", "not a run, a checkpoint or an export"),
         ("resnet5O", "did you mean"),
         ("", "empty"),
-        ("facebook/dinov2-giant", "vit_giant_patch14_dinov2.lvd142m$"),
-        ("hf-hub:facebook/dinov2-with-registers-base", "vit_base_patch14_reg4_dinov2.lvd142m$"),
+        ("facebook/dinov2-giant", "does not exist on this machine, and the hub does not give"),
+        ("hf-hub:facebook/dinov2-with-registers-base", "^the hub does not give"),
     ],
 )
 def test_a_wrong_source_is_named(tmp_path, source, message):

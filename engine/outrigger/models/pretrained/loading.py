@@ -23,6 +23,7 @@ from outrigger.models.pretrained.state_dict_mapping import (
 )
 from outrigger.models.pretrained.weight_files import Tensors
 from outrigger.models.transformers_encoder import PREFIX
+from outrigger.models.unfilled_weights import shared_copy
 from outrigger_data.errors import UserError
 
 
@@ -92,9 +93,8 @@ def load_pretrained(
     notes = [f"left fresh: {', '.join(fresh)}"] if fresh else []
     if teacher is not None:
         copied = student.state_dict()
-        teacher.load_state_dict(
-            {key: copied.get(key, t) for key, t in teacher.state_dict().items()}
-        )
+        for key, tensor in teacher.state_dict(keep_vars=True).items():
+            tensor.data = shared_copy(copied.get(key, tensor.data))
         if weights.teacher and not weights.teacher_is_result:
             fill_encoder(teacher.encoder, arch, weights.teacher, f"the teacher in {weights.name}")
             _load_heads(

@@ -35,6 +35,7 @@ def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
 
 def count_ranks(device: str, asked: int | None) -> int:
     """As `devices.count_local_ranks`, but without importing torch where no GPU can be meant."""
+    _check_limit(asked or 1)
     drivers = (file for name in GPU_DRIVER_FILES for file in Path("/dev").glob(name))
     is_cpu = device == "cpu" or (device == "auto" and not any(drivers))
     if is_cpu and "torch" not in sys.modules and (asked is None or asked > 0):
@@ -46,8 +47,7 @@ def count_ranks(device: str, asked: int | None) -> int:
 
 def launch(python_arguments: list[str], ranks: int) -> int:
     """Run Python once for each rank, and return 0 if all succeed."""
-    if ranks > MOST_PROCESSES:
-        raise UserError(f"--ranks {ranks} is over the limit of {MOST_PROCESSES:,} on one machine")
+    _check_limit(ranks)
     port = free_port()
     # -P keeps the user's working folder, with whatever modules it holds, off the path.
     command = [sys.executable, "-P", *python_arguments]
@@ -69,6 +69,11 @@ def launch(python_arguments: list[str], ranks: int) -> int:
         for process in processes:
             process.kill()
             process.wait()
+
+
+def _check_limit(ranks: int) -> None:
+    if ranks > MOST_PROCESSES:
+        raise UserError(f"--ranks {ranks} is over the limit of {MOST_PROCESSES:,} on one machine")
 
 
 def _wait(processes: list[subprocess.Popen[bytes]]) -> int:

@@ -1,6 +1,7 @@
 """Putting a network on its device, in the run's precision, and choosing how it runs there."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,19 +19,65 @@ log = logging.getLogger(__name__)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync) -> dict[str, Tensor]:
-    """Make `network` rank 0's, on the device and in `dtype`; return the fp32 originals by name.
+Take = Callable[[list[str], Tensor], None]
+"""Is given a tensor's names and its fp32 values on the device, once it has been rounded."""
 
-    The originals are the parameters, and those buffers of a checkpoint that were rounded.
+
+def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync, take: Take | None = None) -> None:
+    """Make `network` rank 0's, on the device and in `dtype`, one parameter at a time.
+
+    So the device never holds it whole in fp32, nor at all if `take` partitions each parameter.
+    `take` also gets those buffers of a checkpoint that were rounded.
     """
+    device, is_first = collectives.device(), collectives.rank() == 0
     replace_norms(network, sync_bn)
     network.encoder.register_forward_hook(watchdog.note_progress)
-    if collectives.device().type == "cpu":
+    if device.type == "cpu":
         use_cpu_layers(network)
-    network.to(collectives.device()).to(memory_format=torch.contiguous_format)
+    else:
+        _fuse_window_attention(network)
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    waiting = {parameter: parameter.data for parameter in names}
+
+    # Stand-ins that take no memory, while the rest moves and is tried out.
+    for parameter in names:
+        parameter.data = torch.zeros((), dtype=dtype).expand(parameter.shape)
+    network._apply(lambda t: _to_device(t, isinstance(t, nn.Parameter)))
     # Hosts with different CPUs draw slightly different weights from one seed.
-    collectives.copy_from_first_rank(network.state_dict().values())
-    return cast(network, dtype)
+    stored = network.state_dict(keep_vars=True).items()
+    buffers = {name: t.detach() for name, t in stored if not isinstance(t, nn.Parameter)}
+    collectives.copy_from_first_rank(buffers.values())
+    cast(network, dtype)
+    for name, now in network.state_dict().items():
+        if take and name in buffers and now.dtype != buffers[name].dtype:
+            take([name], buffers[name])
+
+    for old, own_names in names.items():
+        values = waiting.pop(old)
+        whole = torch.empty(values.shape, dtype=values.dtype, device=device)
+        collectives.copy_from_first_rank([whole.copy_(values) if is_first else whole])
+        rounded = whole.to(dtype)
+        for name in own_names:  # on some devices, moving makes new parameters
+            network.get_parameter(name).data = rounded
+        if take:
+            take(own_names, whole)
+
+
+def _to_device(tensor: Tensor, is_stand_in: bool) -> Tensor:
+    if is_stand_in:
+        return torch.zeros((), dtype=tensor.dtype, device=collectives.device()).expand(tensor.shape)
+    return tensor.to(collectives.device()).contiguous()
+
+
+def _fuse_window_attention(network: Network) -> None:
+    """timm leaves this off for Swin. On a CPU, a bias that is learnt has no fused kernel."""
+    from timm.models.swin_transformer import WindowAttention
+
+    for layer in network.modules():
+        if isinstance(layer, WindowAttention):
+            layer.fused_attn = True
 
 
 def inference_precision(asked: str, device: torch.device) -> str:
@@ -50,20 +97,13 @@ def prepare_for_inference(network: Network, dtype: torch.dtype) -> None:
         prepare(network, dtype, sync_bn=False)
 
 
-def cast(network: Network, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Make `network` compute in `dtype`, and return the fp32 originals by name."""
-    state = network.state_dict(keep_vars=True)
-    originals = {name: tensor.detach() for name, tensor in state.items()}
+def cast(network: Network, dtype: torch.dtype) -> None:
+    """Make `network` compute in `dtype`."""
     for parameter in network.parameters():
         parameter.data = parameter.data.to(dtype)
     network.compute_dtype = dtype
     if dtype != torch.float32:
         _cast_buffers(network, dtype)
-    return {
-        name: originals[name]
-        for name, tensor in state.items()
-        if isinstance(tensor, nn.Parameter) or tensor.dtype != originals[name].dtype
-    }
 
 
 def _cast_buffers(network: Network, dtype: torch.dtype) -> None:

@@ -4,6 +4,7 @@ import copy
 import importlib
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import Regroup, parameter_groups
 from outrigger.runtime.distributed import collectives, watchdog
-from outrigger.runtime.layers.batch_norm import BatchNorm, recomputing
+from outrigger.runtime.layers.batch_norm import BatchNorm, Sync, recomputing
 from outrigger.runtime.layers.mixed_precision import join_views, prepare
 from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.lockstep import keep_in_lockstep
@@ -28,6 +29,7 @@ from outrigger.runtime.zero.partitions import (
     gather_partitioned,
     in_buckets,
     locate,
+    own_shard,
 )
 from outrigger.runtime.zero.unused_parameters import OrderedReduction, UnusedParameters
 from outrigger.settings.deepspeed_files import ConfigRefused
@@ -51,28 +53,41 @@ class Engine:
         self, student: Network, settings: Settings, placement: Placement, regroup: Regroup
     ) -> None:
         self.student, self.placement = student, placement
-        originals = prepare(student, placement.dtype, settings.sync_bn and settings.sync_bn_scope)
+        # Before any parameter is partitioned, since their shapes decide.
+        by_name = dict(
+            zip(
+                _trained(student),
+                parameter_groups(student, settings, regroup).values(),
+                strict=True,
+            )
+        )
+        config = copy.deepcopy(placement.config)
+        self._constants: dict[str, Tensor] = {}
+        with _refusals(settings.ds_config):
+            _adapt_to_the_cpu()
+            exact = self._hand_over(config, settings.sync_bn and settings.sync_bn_scope)
         join_views(student, gathers_weights=placement.stage == 3)
         self._norms = [module for module in student.modules() if isinstance(module, BatchNorm)]
         self._parameters = dict(student.named_parameters(remove_duplicate=False))
-        groups = parameter_groups(student, settings, regroup)
+        groups = {self._parameters[name]: group for name, group in by_name.items()}
         trained = list(groups)
         self.optimizer = OPTIMIZERS[settings.optimizer](trained)
-        config = copy.deepcopy(placement.config)
         if settings.clip_grad and len({group.clipped_with for group in groups.values()}) > 1:
             # DeepSpeed knows only one norm. The optimizer needs all of the gradient at once.
             self.optimizer.clip_each, config["gradient_clipping"] = settings.clip_grad, 0.0
             if placement.stage == 3:
                 config["zero_optimization"]["sub_group_size"] = ONE_SUB_GROUP
-        self.deepspeed = _initialize(student, self.optimizer, config, settings.ds_config)
+        with _refusals(settings.ds_config):
+            self.deepspeed = deepspeed.initialize(
+                model=student, optimizer=self.optimizer, config=config
+            )[0]
 
         self._located = locate(self.deepspeed, trained)
         self._groups = {fragment: groups[p] for p, fragment in self._located.items()}
         self.fragments = {
             n: self._located[p] for n, p in self._parameters.items() if p.requires_grad
         }
-        self._constants = {n: t.cpu() for n, t in originals.items() if n not in self.fragments}
-        self._set_masters(originals)
+        self._set_masters(exact)
         self._unused = UnusedParameters(self._located, self.optimizer)
         self._check_gradients = keep_in_lockstep(student, gathers_weights=placement.stage == 3)
         self._reduction = _order_reduction(self.deepspeed, student) if placement.stage < 3 else None
@@ -91,11 +106,41 @@ class Engine:
             wrapper._update_scale = lambda *args, **kwargs: None
         wait_once_for_overflow(wrapper, placement)
 
+    def _hand_over(self, config: dict[str, Any], sync_bn: Sync) -> dict[str, Tensor]:
+        """Put the student on the device. Stage 3 partitions each parameter as it arrives.
+
+        Return, on the host, the fp32 values of those that train: in stage 3, this rank's shards.
+        """
+        exact, trained, first = dict[str, Tensor](), set(_trained(self.student)), list[Any]()
+        parameters = {name for name, _ in self.student.named_parameters()}
+        is_partitioned = self.placement.stage == 3
+
+        def take(names: list[str], whole: Tensor) -> None:
+            if names[0] in trained:
+                kept = own_shard(whole) if is_partitioned else whole
+                exact[names[0]] = kept.to("cpu", copy=is_partitioned)
+            else:
+                self._constants |= dict.fromkeys(names, whole.to("cpu", copy=True))
+            if is_partitioned and names[0] in parameters:
+                parameter = self.student.get_parameter(names[0])
+                if first:
+                    first[0].convert_to_zero_parameters(param_list=[parameter])
+                else:
+                    first.append(parameter)
+                    deepspeed.init_distributed()
+                    alone = torch.nn.ParameterList([parameter])
+                    deepspeed.zero.Init(alone, config_dict_or_path=config, dtype=parameter.dtype)
+
+        prepare(self.student, self.placement.dtype, sync_bn, take)
+        return exact
+
     def _set_masters(self, originals: dict[str, Tensor]) -> None:
         """Give the masters the unrounded weights: DeepSpeed makes them from the rounded ones."""
-        for fragment, name in {f: n for n, f in self.fragments.items()}.items():  # tied ones once
+        for name in list(originals):
+            fragment, values = self.fragments[name], originals.pop(name)
             held = fragment.within(fragment.master)
-            exact = fragment.of(originals[name]).to(held.device)
+            exact = values[: fragment.size] if self.placement.stage == 3 else fragment.of(values)
+            exact = exact.to(held.device)
             if not torch.equal(held, exact.to(self.placement.dtype).float()):
                 raise UserError(
                     f"DeepSpeed {deepspeed.__version__} does not hold {name} where Outrigger "
@@ -160,6 +205,13 @@ class Engine:
         for bucket in in_buckets(sizes, GATHER_ELEMENTS):
             yield bucket, gather_partitioned([self._parameters[name] for name in bucket])
 
+    def shards(self, names: list[str]) -> list[Tensor]:
+        """Return `own_shard` of these parameters, which takes no communication on any stage."""
+        parameters: list[Any] = [self._parameters[name] for name in names]
+        if self.placement.stage < 3:
+            return [own_shard(parameter) for parameter in parameters]
+        return [parameter.ds_tensor.detach().to(collectives.device()) for parameter in parameters]
+
     def is_fixed_at(self, name: str, values: Tensor) -> bool:
         """Whether a parameter is frozen at these fp32 values. An average of it would only round."""
         return name in self._constants and torch.equal(self._constants[name], values.cpu())
@@ -197,7 +249,7 @@ class Engine:
             for name, fragment in self.fragments.items():
                 held = self.optimizer.state[fragment.master][key]
                 if name in tensors:  # the checkpoint's run may have held it frozen
-                    fragment.within(held).copy_(fragment.of(tensors[name]))
+                    fragment.within(held).copy_(fragment.of(tensors.pop(name)))  # which unmaps it
         if self._scales:
             for key, value in counters["loss_scaler"].items():
                 setattr(self._scaler, key, value)
@@ -229,14 +281,22 @@ def _order_reduction(engine: Any, student: Network) -> OrderedReduction:
     return OrderedReduction(engine, early, list(trained.values()), bool(synced))
 
 
-def _initialize(student: Network, optimizer: Any, config: dict[str, Any], file: str) -> Any:
+def _trained(student: Network) -> list[str]:
+    return [name for name, parameter in student.named_parameters() if parameter.requires_grad]
+
+
+def _adapt_to_the_cpu() -> None:
     if collectives.device().type == "cpu":
         # It would spend half a minute compiling an all-reduce that serves only inference.
         vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
         # PyTorch emulates fp16 on any CPU, so the real fp16 engine can run.
         get_accelerator().is_fp16_supported = lambda: True
+
+
+@contextmanager
+def _refusals(file: str) -> Iterator[None]:
     try:
-        return deepspeed.initialize(model=student, optimizer=optimizer, config=config)[0]
+        yield
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from outrigger.runtime.distributed import collectives
 
@@ -79,12 +80,25 @@ def gather_partitioned(parameters: list[Any]) -> list[Tensor]:
     Unlike DeepSpeed's own gathering, this leaves its prefetching and bookkeeping untouched.
     """
     pieces = [parameter.ds_tensor.detach().to(collectives.device()) for parameter in parameters]
-    gathered = collectives.all_gather(torch.cat(pieces))
-    columns = gathered.split([len(piece) for piece in pieces], dim=1)
-    return [
-        column.reshape(-1)[: parameter.ds_numel].view(parameter.ds_shape)
-        for parameter, column in zip(parameters, columns, strict=True)
-    ]
+    return gather_shards(torch.cat(pieces), [parameter.ds_shape for parameter in parameters])
+
+
+def own_shard(whole: Tensor) -> Tensor:
+    """Return this rank's part of a tensor, flat and padded, as stage 3 cuts it."""
+    width = _shard_width(whole.shape)
+    piece = whole.detach().reshape(-1)[collectives.rank() * width :][:width]
+    return piece if len(piece) == width else F.pad(piece, (0, width - len(piece)))
+
+
+def gather_shards(own: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
+    """Return whole tensors, from each rank's shards of them, joined end to end."""
+    columns = collectives.all_gather(own).split(list(map(_shard_width, shapes)), dim=1)
+    pairs = zip(columns, shapes, strict=True)
+    return [column.reshape(-1)[: shape.numel()].view(shape) for column, shape in pairs]
+
+
+def _shard_width(shape: torch.Size) -> int:
+    return -(-shape.numel() // collectives.world_size())
 
 
 def in_buckets(sizes: dict[Name, int], limit: int) -> list[list[Name]]:

@@ -71,7 +71,11 @@ class KnnMonitor:
 
         scored = self.teacher or method.student
         heads = {id(head): torch.nn.Identity() for head in list(scored.children())[1:]}
-        self.network = copy.deepcopy(scored, heads).requires_grad_(False).eval()
+        # Each score fills in the weights, so until then they need no memory.
+        blanks = {
+            id(p): torch.nn.Parameter(p.new_zeros(()).expand(p.shape)) for p in scored.parameters()
+        }
+        self.network = copy.deepcopy(scored, heads | blanks).requires_grad_(False).eval()
         if val.has_masks:
             offer_feature_maps(self.network.encoder, self.network.spec)
         on_cpu = collectives.device().type == "cpu"  # where half precision is seldom faster

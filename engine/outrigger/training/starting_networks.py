@@ -1,0 +1,76 @@
+"""Building a method's networks, and giving them the weights that the run starts from."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from outrigger import plugin_loading
+from outrigger.checkpoint.format import Checkpoint, reading_together
+from outrigger.data.dataset import Dataset
+from outrigger.methods.base import Method, ema_teacher
+from outrigger.methods.registry import METHODS
+from outrigger.models.pretrained.loading import load_pretrained
+from outrigger.models.unfilled_weights import SparingMemory
+from outrigger.runtime.distributed import collectives
+from outrigger.settings.definitions import Settings
+from outrigger.training import resuming
+from outrigger_data.errors import UserError
+from outrigger_data.shards.shard_sets import union
+
+
+def build_method(settings: Settings, stage: int, resumes: bool) -> Method[Any]:
+    """Under ZeRO-3, only rank 0 of a new run draws the weights, once, in its host's memory.
+
+    A plug-in may draw tensors that are not sent from rank 0, so with one every rank draws.
+    """
+    torch.manual_seed(settings.seed)
+    draws = plugin_loading.any_loaded() or (collectives.rank() == 0 and not resumes)
+    with SparingMemory(draws) if stage == 3 else nullcontext():
+        return METHODS[settings.method].build(settings)
+
+
+def load_weights(method: Method[Any], checkpoint: Checkpoint | None, data: Dataset) -> str:
+    """Return a line on where they came from. A collective."""
+    student, moving = method.student, ema_teacher(method)
+    if checkpoint:
+        resuming.load_networks(checkpoint, method)
+        line = f"resumed from {checkpoint.path}"
+    else:  # the other ranks are sent rank 0's weights in any case
+        found: Any = None
+        if collectives.rank() == 0:
+            try:
+                with reading_together(lambda own: [own]):
+                    found = _start(method), student.spec, moving and moving.spec
+            except UserError as error:
+                found = error
+        if isinstance(found := collectives.from_first_rank(found), UserError):
+            raise found
+        line, student.spec, teachers = found
+        if moving:
+            moving.spec = teachers
+    # Checkpoints and exports say how the images were made, so that inference can match.
+    scaling = union(data.sets).scaling
+    student.spec = replace(student.spec, scaling=scaling.to_dict() if scaling else None)
+    return line
+
+
+def _start(method: Method[Any]) -> str:
+    settings = method.settings
+    if settings.pretrained is None and "." in settings.arch:
+        raise UserError(
+            f"-a {settings.arch} names weights, but -a only chooses the architecture; add "
+            "--pretrained to start from them, or `--pretrained none` for random weights"
+        )
+    # A frozen teacher keeps the normalisation that it was trained with.
+    student, moving = method.student, ema_teacher(method)
+    mean, std = settings.shared("mean"), settings.shared("std")
+    if settings.pretrained not in (None, "none"):
+        source = settings.pretrained
+        return load_pretrained(source, settings.arch, student, moving, mean=mean, std=std)
+    if not (mean or std):
+        return "random weights"
+    for network in filter(None, (student, moving)):
+        network.normalise_by(mean, std)
+    return f"random weights; inputs use mean {student.spec.mean} and std {student.spec.std}"
