@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from outrigger import plugin_loading
 from outrigger.runtime.distributed import environment, launcher
+from outrigger.runtime.distributed.imports import importing
 from outrigger_data.errors import UserError
 
 Result = TypeVar("Result")
@@ -77,7 +78,8 @@ def _as_rank(
 
 def _main(folder: Path, plugins: list[str]) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    from outrigger.runtime.distributed import failure
+    with importing():
+        from outrigger.runtime.distributed import failure
 
     failure.say_it_in(folder / _FAILURE)
     plugin_loading.load(plugins)

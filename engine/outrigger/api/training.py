@@ -12,6 +12,7 @@ from outrigger.api.arguments import AnyPath, Count, checked
 from outrigger.api.ranks import on_ranks
 from outrigger.methods.recipes import VERSION, by_field_name, resolve
 from outrigger.runtime.distributed import environment, launcher
+from outrigger.runtime.distributed.imports import importing
 from outrigger.runtime.zero.ds_config import check_file
 from outrigger.settings.definitions import Settings
 from outrigger.settings.yaml_files import parse_yaml
@@ -85,7 +86,8 @@ def check_before_start(settings: Settings, ranks: int | None) -> int:
 
 
 def train_as_rank(settings: Settings) -> None:
-    from outrigger.training import run  # imports DeepSpeed, so the logs come first
+    with importing():
+        from outrigger.training import run  # imports DeepSpeed, so the logs come first
 
     run.train(settings)
 

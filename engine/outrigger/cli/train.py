@@ -4,6 +4,7 @@ from outrigger.api.training import check_before_start, train_as_rank
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
 from outrigger.runtime.distributed import environment, launcher
+from outrigger.runtime.distributed.imports import importing
 from outrigger.training.run_folder import check_not_moved
 from outrigger_data.errors import UserError
 
@@ -31,7 +32,8 @@ def main(argv: list[str]) -> int:
         return job.run_rank(lambda: None, mistake=str(mistake))
     if not environment.is_rank(own.ranks):  # this process never imports torch, if it has no GPU
         return launcher.launch(["-m", "outrigger", "train", *argv], ranks)
-    from outrigger.runtime.distributed import job
+    with importing():
+        from outrigger.runtime.distributed import job
 
     def work() -> None:
         job.check_ranks(own.ranks)

@@ -111,7 +111,8 @@ def train(settings: Settings) -> None:
 
 def _conclude(trainer: Trainer, last: StepRecord) -> None:
     folder = trainer.method.settings.output_dir
-    if collectives.rank() == 0 and not last.stop:  # a job that was asked to leave has little time
+    # A job that was asked to leave has little time, and one step makes no curve.
+    if collectives.rank() == 0 and not last.stop and last.step > 1:
         draw_curves(folder, trainer.method.score_name, last.terms)
     if trainer.engine.updates == 0:
         log.warning("every step overflowed and was skipped, so the weights have not moved")

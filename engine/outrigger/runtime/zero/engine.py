@@ -65,6 +65,7 @@ class Engine:
         self._constants: dict[str, Tensor] = {}
         with _refusals(settings.ds_config):
             _adapt_to_the_cpu()
+            _import_muon_uncompiled()
             exact = self._hand_over(config, settings.sync_bn and settings.sync_bn_scope)
         join_views(student, gathers_weights=placement.stage == 3)
         self._norms = [module for module in student.modules() if isinstance(module, BatchNorm)]
@@ -283,6 +284,16 @@ def _order_reduction(engine: Any, student: Network) -> OrderedReduction:
 
 def _trained(student: Network) -> list[str]:
     return [name for name, parameter in student.named_parameters() if parameter.requires_grad]
+
+
+def _import_muon_uncompiled() -> None:
+    """Every engine imports this optimizer, whose decorators take 2 s to import the compiler."""
+    compiler = importlib.import_module("deepspeed.runtime.compiler")
+    usual, vars(compiler)["compile"] = compiler.compile, lambda: compiler.dummy_decorator
+    try:
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        vars(compiler)["compile"] = usual
 
 
 def _adapt_to_the_cpu() -> None:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from outrigger.training.monitoring.log_files import dispensable, read_records
 from outrigger.training.run_folder import KNN, METRICS
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CURVES = "curves.png"
 MOST_POINTS = 1000
@@ -58,7 +60,10 @@ def draw_comparison(folders: list[Path], file: Path) -> bool:
     return True
 
 
-def _figure(runs: dict[str, Series], panels: dict[str, str]) -> Figure:
+def _figure(runs: dict[str, Series], panels: dict[str, str]) -> "Figure":
+    from matplotlib.figure import Figure  # slow to import
+    from matplotlib.lines import Line2D
+
     for series in runs.values():
         if {scale for _, scale in series["loss_scale"]} == {1.0}:
             series["loss_scale"] = []
