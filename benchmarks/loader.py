@@ -65,11 +65,11 @@ def cases() -> dict[str, tuple[int, Sequence[View]]]:
     }
 
 
-def ours(sides: int, views: Sequence[View]) -> Rival:
+def ours(sides: int, views: Sequence[View], crops_only: bool = False) -> Rival:
     out = [np.empty((view.size, view.size, 3), np.uint8) for _ in range(sides) for view in views]
     seeds = count()
     return lambda images: [
-        render(images[first : first + sides], views, next(seeds), out)
+        render(images[first : first + sides], views, next(seeds), out, [] if crops_only else None)
         for first in range(0, len(images), sides)
     ]
 
@@ -138,7 +138,7 @@ def measure_loader(paths: Sequence[Path], rounds: int, folder: Path) -> None:
     torch.set_num_threads(1)
     prepare_worker()
     photos = [path.read_bytes() for path in islice(cycle(paths), rounds * TURNS_A_ROUND * TURN)]
-    columns = ["Outrigger", *RIVALS, "Decoding alone"]
+    columns = ["Outrigger", "With --augment-on device", *RIVALS, "Decoding alone"]
     wholes, speeds, profiles = [], [], []
     for case, (sides, views) in cases().items():
         theirs, own = whole_loaders(paths, folder / case, sides, views, rounds).values()
@@ -146,6 +146,7 @@ def measure_loader(paths: Sequence[Path], rounds: int, folder: Path) -> None:
         wholes.append([case, *each_ms, ratio(theirs, own, ".1f")])
 
         rivals = {"PIL": rival_loaders.pil(views), "Outrigger": ours(sides, views)}
+        rivals["With --augment-on device"] = ours(sides, views, crops_only=True)
         for name, build in RIVALS.items():
             with suppress(ModuleNotFoundError):
                 rivals[name] = build(views)

@@ -1,6 +1,7 @@
 """`outrigger tune --estimate-only`, against what real ranks hold and do."""
 
 import json
+import re
 import shlex
 import time
 
@@ -33,6 +34,19 @@ def estimate(capsys, monkeypatch, tmp_path):
 
 def by_stage(answer, part):
     return [one["bytes"][part] for one in answer["estimates"] if not one["offload"]]
+
+
+def test_the_teacher_is_sharded_and_then_moved_only_where_nothing_else_fits(estimate):
+    flags = "-a resnet18 --cropsize 32 -b 64 --ranks 4 --precision bf16 --device cpu"
+    whole, sharded = (estimate(f"{flags} --teacher-placement {p}") for p in ("device", "sharded"))
+    assert by_stage(sharded, "teacher")[0] / by_stage(whole, "teacher")[0] == pytest.approx(
+        0.5, abs=0.01
+    )
+    assert estimate(f"{flags} --memory 20GB")["teacher_placement"] == "device"
+    needed = estimate(f"{flags} --teacher-placement device --memory 100MB")["text"]
+    least = float(re.search(r"needs ([\d.]+) GB", needed)[1])
+    tight = estimate(f"{flags} --memory {round(1000 * least) - 15}MB --output a.json")
+    assert "--teacher-placement sharded" in tight["command"]
 
 
 def held_and_predicted(benchmarks, values, folder):

@@ -31,6 +31,7 @@ _ANTIALIASED = {
     "bilinear": ResizeAlg.convolution(FilterType.bilinear),
     "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),  # Pillow's
 }
+_RESIZER = Resizer()  # it keeps its buffers
 _WHOLE_REGION = {name: ResizeOptions(algorithm) for name, algorithm in _ANTIALIASED.items()}
 
 
@@ -62,7 +63,7 @@ def resized_crop(
     if (height, width) != (box.height, box.width):
         within = CropBox(box.left - left, box.top - top, box.width, box.height)
         options = ResizeOptions(_ANTIALIASED[how], crop_box=within)
-    Resizer().resize(source, target, options)
+    _RESIZER.resize(source, target, options)
     return np.frombuffer(target.get_buffer(), np.uint8).reshape(rows, columns, 3)
 
 

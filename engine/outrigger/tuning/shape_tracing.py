@@ -26,7 +26,7 @@ from outrigger.models.encoders import Encoder, enable_activation_checkpointing, 
 from outrigger.models.network import Network
 from outrigger.runtime.layers.batch_norm import replace_norms
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
-from outrigger.runtime.layers.mixed_precision import cast, join_views
+from outrigger.runtime.layers.mixed_precision import cast, fuse_window_attention, join_views
 from outrigger.settings.definitions import Settings
 from outrigger.tuning.allocation_tracking import (
     LONG,
@@ -242,6 +242,7 @@ def _as_in_a_run(network: Network, dtype: torch.dtype, on_gpu: bool) -> None:
     replace_norms(network, False)
     if not on_gpu:
         use_cpu_layers(network)
+    fuse_window_attention(network, on_gpu)
     cast(network, dtype)
 
 

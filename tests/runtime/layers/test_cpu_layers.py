@@ -10,8 +10,12 @@ from hypothesis import strategies as st
 from timm.layers import Attention
 from torch import nn
 
+from outrigger.models.encoders import build_encoder
+from outrigger.models.network import Network
 from outrigger.runtime.layers import cpu_attention, cpu_layers
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
+from outrigger.runtime.layers.mixed_precision import fuse_window_attention
+from support.small_runs import register_models
 
 small = st.integers(1, 3)
 
@@ -87,3 +91,14 @@ def test_attention_in_bf16_has_the_same_value_and_nearly_the_same_gradients(monk
     assert not torch.equal(results[0][1], results[1][1])
     for found, fused, exact in zip(*results, strict=True):
         assert (found - exact).norm() < 1.5 * (fused - exact).norm()
+
+
+def test_swins_fused_attention_and_deeper_mask_change_no_feature():
+    register_models()
+    network, pixels = Network(build_encoder("small_swin", 32)).eval(), torch.randn(2, 3, 32, 32)
+    expected = network.requires_grad_(False).encoder(pixels)
+    use_cpu_layers(network)
+    fuse_window_attention(network, on_gpu=False)
+    block = network.encoder.layers[0].blocks[1]
+    assert block.attn.fused_attn and block.attn_mask.exp().unique().tolist() == [0, 1]
+    torch.testing.assert_close(network.encoder(pixels), expected)

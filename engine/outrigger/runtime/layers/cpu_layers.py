@@ -22,6 +22,7 @@ def is_native(dtype: torch.dtype) -> bool:
 def use_cpu_layers(network: nn.Module) -> None:
     from timm.layers import Attention
     from timm.models.eva import EvaAttention
+    from timm.models.swin_transformer import SwinTransformerBlock
 
     for module in network.modules():
         if type(module) is nn.Linear:
@@ -30,6 +31,9 @@ def use_cpu_layers(network: nn.Module) -> None:
             module.__class__ = _Conv2d
         elif _HAS_BF16 and isinstance(module, Attention | EvaAttention):
             use_own_backward(module)
+        elif isinstance(module, SwinTransformerBlock) and module.attn_mask is not None:
+            # timm masks with -100, whose exponential is denormal, and slow in every later product.
+            module.attn_mask = module.attn_mask.sign() * 200
 
 
 def _widened(
@@ -46,7 +50,28 @@ def _widened(
 
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(*_widened(input, self.weight, self.bias)).to(input.dtype)
+        if is_native(input.dtype):
+            return F.linear(input, self.weight, self.bias)
+        return _WidenedLinear.apply(input, self.weight, self.bias)
+
+
+class _WidenedLinear(torch.autograd.Function):
+    """Autograd would keep each widened weight, and so a whole fp32 model on every ZeRO-3 rank."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(*_widened(x, weight, bias)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        rows = upstream.float().reshape(-1, upstream.shape[-1])
+        return (
+            (rows @ weight.float()).to(x.dtype).view(x.shape) if wanted[0] else None,
+            (rows.T @ x.float().reshape(-1, x.shape[-1])).to(x.dtype) if wanted[1] else None,
+            rows.sum(dim=0).to(x.dtype) if wanted[2] else None,
+        )
 
 
 class _Conv2d(nn.Conv2d):

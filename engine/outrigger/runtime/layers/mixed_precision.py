@@ -34,8 +34,7 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync, take: Take | No
     network.encoder.register_forward_hook(watchdog.note_progress)
     if device.type == "cpu":
         use_cpu_layers(network)
-    else:
-        _fuse_window_attention(network)
+    fuse_window_attention(network, on_gpu=device.type != "cpu")
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in network.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
@@ -71,13 +70,13 @@ def _to_device(tensor: Tensor, is_stand_in: bool) -> Tensor:
     return tensor.to(collectives.device()).contiguous()
 
 
-def _fuse_window_attention(network: Network) -> None:
+def fuse_window_attention(network: Network, on_gpu: bool) -> None:
     """timm leaves this off for Swin. On a CPU, a bias that is learnt has no fused kernel."""
     from timm.models.swin_transformer import WindowAttention
 
     for layer in network.modules():
         if isinstance(layer, WindowAttention):
-            layer.fused_attn = True
+            layer.fused_attn = on_gpu or not layer.relative_position_bias_table.requires_grad
 
 
 def inference_precision(asked: str, device: torch.device) -> str:
