@@ -2,7 +2,7 @@
 
     python benchmarks/large_models.py vit_base_patch16_224 [FLAGS OF train]
 
-It takes two steps of MoCo v3 with AdamW in bf16, saves, and resumes. The
+It takes a step of MoCo v3 with AdamW in bf16, saves, and resumes. The
 images are small and few, so that the model's own state is what shows. A peak is resident size.
 """
 
@@ -18,7 +18,7 @@ from outrigger.runtime.distributed import environment, launcher
 
 RANKS = 4
 FLAGS = "--ds-config zero3 --precision bf16 --optimizer adamw --cropsize 32 -b 8"
-FLAGS += " --iters 3 -j 0 --keep 1"
+FLAGS += " --iters 2 -j 0 --keep 1"
 PHASES = ("start", "step", "save", "resume")
 
 
@@ -61,11 +61,13 @@ def main() -> int:
         return as_rank(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
     from photos import write_small_shards
 
+    # Or glibc would keep what a step frees, and that would hide the other phases' peaks.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 18)
     with tempfile.TemporaryDirectory(dir=".") as name:
         folder = Path(name).absolute()
         write_small_shards(folder / "data", 24)
         flags = f"{FLAGS} --data {folder}/data --output-dir {folder}/run --resume auto".split()
-        for phase, pause in (("start", "2"), ("resume", "3")):
+        for phase, pause in (("start", "1"), ("resume", "2")):
             command = [
                 __file__,
                 str(folder),
