@@ -38,11 +38,14 @@ gpu-wheels:
 	    'deepspeed==0.20.*' timm webdataset simplejpeg cykooz-resizer einops msgpack ninja py-cpuinfo
 
 # It borrows all that PYTHON has, even from a virtual environment, and changes none of it.
+# The libraries for sharding are large and not needed, hence --no-deps. The doctor names any other.
 gpu-report:
 	$(PYTHON) -m venv --without-pip $(REPORT_VENV)
 	$(PYTHON) -c '$(SITE)' > "$$($(REPORT_VENV)/bin/python -c '$(SITE)' | head -1)/borrowed.pth"
 	$(REPORT_VENV)/bin/python -m pip install --quiet --no-index --find-links $(WHEELS) \
-	    --editable . pytest hypothesis
+	    pytest hypothesis $(WHEELS)/*.whl
+	$(REPORT_VENV)/bin/python -m pip install --quiet --no-index --find-links $(WHEELS) \
+	    --no-deps --editable .
 	$(REPORT_VENV)/bin/python benchmarks/gpu_report.py $(REPORT)
 
 # For example: make bench ARGS="loader --photos DIR"

@@ -23,6 +23,7 @@ from support.small_runs import register_models
 from support.weight_samples import (
     as_moco_v3,
     assert_same_weights,
+    card_code,
     moco_networks,
     noise,
     trained,
@@ -37,11 +38,6 @@ def run_of(folder, arch, size=32, **options):
     encoder = build_encoder(arch, size, **options)
     write_run(folder / "run", trained(Network(encoder)))
     return folder / "run", encoder.module
-
-
-def card_code(out):
-    code = (out / "README.md").read_text().split("```python")[1].split("```")[0]
-    return code.replace("THIS_FOLDER", str(out))
 
 
 def in_timm(folder):

@@ -131,3 +131,8 @@ def noise(size, batch=2):
 
 def assert_same_weights(module, other):
     torch.testing.assert_close(module.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def card_code(out):
+    code = (out / "README.md").read_text().split("```python")[1].split("```")[0]
+    return code.replace("THIS_FOLDER", str(out))

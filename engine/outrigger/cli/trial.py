@@ -16,6 +16,7 @@ from outrigger.runtime.distributed import (
     job,
     launcher,
 )
+from outrigger.settings.definitions import is_taken
 from outrigger.tuning.trial_processes import ANSWER, DS_CONFIG, LOG, REQUEST
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
@@ -57,12 +58,15 @@ def as_rank(folder: Path, request: dict[str, Any]) -> None:
         add_settings(parser := Parser(prog="outrigger tune"), request["flags"])
         own = {
             "output_dir": folder,
-            "ds_config": str(folder / DS_CONFIG),
+            "report_to": None,
             "activation_checkpointing": request["checkpointing"],
             "time_limit": None,
             "profile": False,
         }
-        settings = parse_settings(parser, request["flags"])[0].model_copy(update=own)
+        flags = [*request["flags"], f"--ds-config={folder / DS_CONFIG}"]  # and its optimizer
+        settings = parse_settings(parser, flags)[0]
+        shared = {name: value for name, value in own.items() if not is_taken(type(settings), name)}
+        settings = settings.model_copy(update=shared)
         measured = measure(settings, request["generated"])
     except Exception as error:
         if diagnosis.exhausted_memory(error):

@@ -16,6 +16,8 @@ from outrigger.runtime.distributed import collectives, devices, job
 from outrigger_data.errors import UserError
 
 SHOWN = ("outrigger-ssl", "torch", "torchvision", "deepspeed", "timm")
+FOR_SHARDING = ("tifffile", "imagecodecs", "pyarrow")
+"""Large, and of no use to a host that only trains."""
 
 SHARED_MEMORY = Path("/dev/shm")
 WORKER_BYTES = 4 * 32 * 2 * 224 * 224 * 3
@@ -29,7 +31,7 @@ def versions(seconds: float) -> Finding:
     everyones = collectives.exchange("doctor/installed", detail, seconds)
 
     for needed in map(Requirement, metadata.requires("outrigger-ssl") or ()):
-        if needed.marker is None:
+        if needed.marker is None and needed.name not in FOR_SHARDING:
             found = next((one.version for one in metadata.distributions(name=needed.name)), None)
             if found is None or not needed.specifier.contains(found, prereleases=True):
                 problem = f"{needed.name} is {found or 'missing'}"

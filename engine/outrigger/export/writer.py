@@ -8,10 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from outrigger.export import onnx_format, timm_format, torchvision_format, transformers_format
 from outrigger.export.model_card import model_card, shareable
-from outrigger.models.architectures import SWAV_WIDTHS, Call, any_size_arguments, resolve
+from outrigger.models.architectures import (
+    SWAV_WIDTHS,
+    Call,
+    any_size_arguments,
+    resolve,
+    set_norm_epsilon,
+)
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, Encoder, agree, first_line, noise
 from outrigger.models.pretrained import checkpoint_layouts
@@ -136,8 +143,24 @@ def _write(encoder: Encoder, call: Call, config: dict[str, Any], folder: Path) -
     encoder.module.to("meta")  # so that memory holds one copy of the weights at a time
     reloaded, code = writer.load(folder, call)
     if not agree(expected, reloaded.eval()(pixels)):
-        raise ValueError(f"its {call.name} gives other features")
+        if writer is timm_format:
+            code += _with_own_epsilon(reloaded, encoder.spec)
+        if not agree(expected, reloaded(pixels)):
+            raise ValueError(f"its {call.name} gives other features")
     return [*code, "model.eval()"]
+
+
+def _with_own_epsilon(module: nn.Module, spec: EncoderSpec) -> list[str]:
+    """timm's config cannot hold a transformers model's. Where that shows, the card sets it."""
+    norms = {n: layer for n, layer in module.named_modules() if isinstance(layer, nn.LayerNorm)}
+    before = {name: layer.eps for name, layer in norms.items()}
+    set_norm_epsilon(module, spec)
+    if not (changed := [name for name, layer in norms.items() if layer.eps != before[name]]):
+        return []
+    return [
+        f"for name in {changed}:",
+        f"    model.get_submodule(name).eps = {norms[changed[0]].eps}",
+    ]
 
 
 def _write_onnx(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> list[str]:

@@ -30,7 +30,7 @@ class SparingMemory(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         first = args[0] if args else kwargs.get("tensor")
         if name == "clone" and type(first) is Tensor and not first.requires_grad:
-            if first.numel() >= _LARGE and kwargs.get("memory_format") is torch.preserve_format:
+            if kwargs.get("memory_format") is torch.preserve_format:
                 return shared_copy(first)  # which is how a parameter is deep-copied
         elif not self.draws and isinstance(first, nn.Parameter) and name.endswith("_"):
             is_blank = vars(first).get("_is_blank", False)
@@ -46,6 +46,6 @@ class SparingMemory(TorchFunctionMode):
 
 def shared_copy(tensor: Tensor) -> Tensor:
     with suppress(RuntimeError):  # a mapped file cannot be shared so
-        if tensor.is_cpu and tensor.nbytes == tensor.untyped_storage().nbytes():
+        if tensor.is_cpu and _LARGE <= tensor.nbytes == tensor.untyped_storage().nbytes():
             return torch._lazy_clone(tensor)
     return tensor.clone()

@@ -15,6 +15,7 @@ from outrigger_data.errors import UserError
 from support.harness import Result
 from support.sample_data import write_images
 from support.small_runs import METHODS, SMALL, train
+from support.weight_samples import card_code
 
 VIT = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3}
 VIT |= {"image_size": 32, "patch_size": 8}
@@ -121,6 +122,15 @@ def test_it_teaches_a_step_with_its_patch_features(ranks, tmp_path, family):
     values |= {"data": write_images(tmp_path / "data", [12]), "precision": "fp32"}
     ranks(1)(train, values | {"output_dir": tmp_path / "run"})
     assert 0.5 < Result.read(tmp_path / "run").column("loss_patch")[0] < 1.5
+
+
+def test_where_timm_lacks_its_epsilon_the_cards_code_sets_it(tmp_path):
+    (model := hf.ViTModel(hf.ViTConfig(**MLP, layer_norm_eps=0.01)).eval()).save_pretrained(
+        tmp_path / "in"
+    )
+    out, pixels = outrigger.export(tmp_path / "in", tmp_path / "out"), torch.randn(1, 3, 32, 32)
+    exec(card_code(out), scope := {})
+    torch.testing.assert_close(scope["model"](pixels), model(pixels).last_hidden_state[:, 0])
 
 
 def test_a_hub_name_is_taken_as_it_is_pasted(tmp_path, monkeypatch):
