@@ -13,6 +13,7 @@ from outrigger.runtime.zero.partitions import Fragment, in_buckets
 
 LARS_TRUST = 0.001
 SCALED_ELEMENTS = 1 << 22
+SQUARED_ELEMENTS = 1 << 20
 
 
 class Hyperparameters(NamedTuple):
@@ -185,5 +186,11 @@ def squared_norms(tensors: list[Tensor]) -> Tensor:
     """Return the fp32 sum of squares of each tensor, as `(tensors,)`."""
     if tensors[0].is_cpu:
         # PyTorch's CPU norm adds up in one pass, and is off by 1e-3 on the heads' largest matrix.
-        return torch.stack([tensor.float().square().sum() for tensor in tensors])
+        return torch.stack([_sum_of_squares(tensor) for tensor in tensors])
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32)).square()
+
+
+def _sum_of_squares(tensor: Tensor) -> Tensor:
+    """In pieces that stay in the cache."""
+    pieces = tensor.reshape(-1).split(SQUARED_ELEMENTS)
+    return torch.stack([piece.float().square().sum() for piece in pieces]).sum()
