@@ -81,7 +81,8 @@ def test_images_with_one_stem_each_get_a_map_of_their_own_size(tmp_path):
 def test_an_unreadable_image_is_named_before_anything_is_written(tmp_path, capsys):
     (tmp_path / "notes.jpg").write_text("not an image")
     flags = [str(tmp_path / "notes.jpg"), "--output-dir", str(tmp_path / "maps")]
-    assert main(["visualize", "resnet18", *flags]) == 1
+    write_model(tmp_path / "model")
+    assert main(["visualize", str(tmp_path / "model"), *flags]) == 1
     assert "notes.jpg is not a readable image" in capsys.readouterr().err
     assert not (tmp_path / "maps").exists()
 

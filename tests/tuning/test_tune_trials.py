@@ -14,7 +14,7 @@ from outrigger.settings.deepspeed_files import ConfigRefused
 from outrigger.tuning import search_folder
 from outrigger.tuning.search import Result
 from outrigger.tuning.search_space import Candidate
-from outrigger.tuning.trial_processes import OutOfTime, supervise
+from outrigger.tuning.trial_processes import DS_CONFIG, OutOfTime, supervise
 from outrigger_data.errors import UserError
 from support.jobs import session_members
 from support.sample_data import write_images
@@ -75,6 +75,7 @@ def fail_in_a_trial(folder, error):
     def fail(*_):
         raise error
 
+    (folder / DS_CONFIG).write_text("{}")
     flags = [*TINY.split(), "--data", "none", "--output-dir", "none"]
     request = {"flags": flags, "generated": True, "checkpointing": False, "on_gpu": False}
     with pytest.MonkeyPatch.context() as patch, pytest.raises(type(error)):
