@@ -170,8 +170,8 @@ def test_slots_count_within_the_chosen_gpus(slots, chosen, expected):
 def test_a_hostfile_does_not_move_the_ranks_to_other_gpus(tmp_path):
     """Through DeepSpeed's real launcher, with its CUDA accelerator."""
     (tmp_path / "hosts").write_text("localhost slots=2\n")
-    (tmp_path / "spy.py").write_text(
-        "import os\nprint('SEES', os.environ['CUDA_VISIBLE_DEVICES'], flush=True)\nos._exit(0)"
+    (tmp_path / "spy.py").write_text(  # one write, or the two ranks' words interleave
+        "import os\nos.write(1, b'SEES ' + os.environb[b'CUDA_VISIBLE_DEVICES'])\nos._exit(0)"
     )
     launcher = "--hostfile hosts --no_ssh_check --master_addr 127.0.0.1 --module outrigger"
     command = [Path(sys.executable).with_name("deepspeed"), *launcher.split()]
