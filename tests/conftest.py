@@ -7,6 +7,8 @@ from hypothesis import settings
 from support.ranks import Ranks
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # the suite must pass without a model hub
+# PyTorch asks DNS about each rank that connects. A lost packet must not outlast a test's time-out.
+os.environ["RES_OPTIONS"] = "timeout:1 attempts:1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

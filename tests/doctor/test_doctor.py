@@ -11,7 +11,13 @@ import pytest
 
 import outrigger
 from support.fake_machines import show_gpu
-from support.jobs import on_hosts, session_members, start_process, wait_until
+from support.jobs import (
+    lose_dns_once_the_ranks_have_met,
+    on_hosts,
+    session_members,
+    start_process,
+    wait_until,
+)
 
 NAMES = ["versions", "driver", "devices", "collectives", "shared memory", "shared folder"]
 NAMES += ["compiler", "training", "offload"]
@@ -33,8 +39,9 @@ def examine(folder, environments, *flags, prepare=None):
     finally:
         for rank in ranks:
             rank.kill()
-    (line,) = [line for line in (folder / "output").read_text().splitlines() if line[:1] == "{"]
-    report = json.loads(line)
+    output = (folder / "output").read_text()
+    report, *others = [json.loads(line) for line in output.splitlines() if line[:1] == "{"]
+    assert not others, output
     assert {rank.exitcode for rank in ranks} == {0 if report["ok"] else 1}
     assert not list(folder.rglob("outrigger-doctor-*"))
     return report["ok"], {check["name"]: check for check in report["checks"]}
@@ -100,12 +107,12 @@ def test_hosts_that_share_no_folder_are_told(tmp_path):
 def hang_in_collectives():
     from outrigger.runtime.distributed import collectives
 
-    collectives.all_gather = lambda tensor: time.sleep(1000)
+    lose_dns_once_the_ranks_have_met()
+    on_second_rank(partial(setattr, collectives, "all_gather", lambda tensor: time.sleep(1000)))
 
 
 def test_a_collective_that_hangs_still_gives_a_report(tmp_path):
-    prepare = partial(on_second_rank, hang_in_collectives)
-    ok, checks = examine(tmp_path, on_hosts(2), "--timeout", "5", prepare=prepare)
+    ok, checks = examine(tmp_path, on_hosts(2), "--timeout", "5", prepare=hang_in_collectives)
     assert (ok, failed(checks), list(checks)) == (False, ["collectives"], NAMES)
     assert checks["collectives"]["detail"] == "it has not finished in 5 s"
 

@@ -42,6 +42,19 @@ def on_hosts(*slots):
     ]
 
 
+def lose_dns_once_the_ranks_have_met():
+    """A new connection to the store then hangs, as PyTorch's reverse lookup for it does."""
+    from torch.distributed import Store
+
+    from outrigger.runtime.distributed import collectives
+
+    def clone(store, real=Store.clone):
+        time.sleep(1000 * collectives.is_connected())
+        return real(store)
+
+    Store.clone = clone
+
+
 def be_process(folder, environment, work, *arguments):
     os.setsid()
     os.chdir(folder)

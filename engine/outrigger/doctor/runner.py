@@ -107,7 +107,7 @@ class _Examination:
     def _watch(self, check: Check, turn: threading.Lock) -> None:
         limit = check.patience * self.seconds
         finding = Finding(False, f"it has not finished in {limit:g} s", check.if_stuck)
-        deadline, store = time.monotonic() + limit, collectives.store().clone()
+        deadline, store = time.monotonic() + limit, collectives.store()
         with suppress(collectives.LostContact):
             while time.monotonic() < deadline and not turn.locked():
                 if store.check([f"doctor/failed/{check.name}"]):
@@ -124,7 +124,7 @@ class _Examination:
         seconds = check.patience * self.seconds + GRACE_SECONDS
         try:
             if own.ok is False:
-                collectives.store().clone().set(f"doctor/failed/{check.name}", "")
+                collectives.store().set(f"doctor/failed/{check.name}", "")
             answers = collectives.exchange(f"doctor/{check.name}", (asdict(own), is_stuck), seconds)
         except collectives.LostContact:
             self.report.speaks = True

@@ -12,7 +12,14 @@ import pytest
 
 from outrigger.checkpoint.format import checkpoint_folders
 from support.harness import Result
-from support.jobs import Job, errors, on_hosts, wait_for_steps, wait_until
+from support.jobs import (
+    Job,
+    errors,
+    lose_dns_once_the_ranks_have_met,
+    on_hosts,
+    wait_for_steps,
+    wait_until,
+)
 from support.sample_data import write_images
 
 FOREVER = ("--iters", 10**6)
@@ -153,8 +160,8 @@ def test_a_host_that_never_starts_ends_the_other(tmp_path, data, started):
     assert "Traceback" not in output
 
 
-def test_a_killed_worker_ends_the_job(start):
-    with start(*FOREVER) as job:
+def test_a_killed_worker_ends_the_job_though_dns_is_down(start):
+    with start(*FOREVER, prepare=lose_dns_once_the_ranks_have_met) as job:
         wait_for_steps(job.run, 1)
         (worker,) = psutil.Process(job.ranks[1].pid).children()
         worker.kill()

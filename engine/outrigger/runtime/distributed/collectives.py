@@ -31,6 +31,8 @@ GATHER_INTO_ONE = next(filter(vars(dist).get, ("all_gather_single", "all_gather_
 class _Connection:
     rank: int = 0
     store: dist.Store | None = None
+    collectives_store: dist.Store | None = None
+    """The same keys, on a connection that PyTorch may block."""
     topology: Topology = field(default_factory=lambda: Topology([]))
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -41,7 +43,12 @@ _connection = _Connection()
 def rendezvous(own: RankResources, patience: timedelta) -> None:
     """Find the other ranks. From here on they can speak through the store, with no device."""
     shared, _connection.rank, ranks = next(dist.rendezvous("env://", timeout=patience))
-    _connection.store = dist.PrefixStore(meet(shared, rank(), ranks, patience), shared)
+    # Opened now and never later. PyTorch makes a reverse DNS lookup for each new connection, also
+    # in the server's one thread, so a lost packet stalls the store for every rank by 5 s.
+    for_threads = shared.clone()
+    attempt = meet(shared, rank(), ranks, patience)
+    _connection.store = dist.PrefixStore(attempt, for_threads)
+    _connection.collectives_store = dist.PrefixStore(f"{attempt}/collectives", shared)
     everyones = exchange("resources", asdict(own), patience.total_seconds(), ranks)
     if None in everyones:
         raise dist.DistStoreError(f"rank {everyones.index(None)} came and then fell silent")
@@ -53,18 +60,27 @@ def exchange(name: str, value: Any, seconds: float, ranks: int | None = None) ->
 
     A `name` serves once. Any thread may call this, also while a collective hangs.
     """
-    own = store().clone()
+    own = store()
     own.set(f"{name}/{rank()}", json.dumps(value))
     if rank() == 0:  # one reader, or a thousand ranks would ask a million times
         keys = [f"{name}/{other}" for other in range(ranks or world_size())]
-        deadline = time.monotonic() + seconds
-        while not own.check(keys) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        _poll(keys, seconds)
         own.set(
             name, json.dumps([json.loads(own.get(k)) if own.check([k]) else None for k in keys])
         )
-    own.wait([name], timedelta(seconds=2 * seconds))
+    if not _poll([name], 2 * seconds):
+        raise dist.DistStoreError(f"rank 0 has not answered in {2 * seconds:g} s")
     return json.loads(own.get(name))
+
+
+def _poll(keys: list[str], seconds: float) -> bool:
+    """Return whether the keys came in time. A long wait asks less often."""
+    started = time.monotonic()
+    while not store().check(keys):
+        if (waited := time.monotonic() - started) > seconds:
+            return False
+        time.sleep(min(0.01 + waited / 10, 0.25))
+    return True
 
 
 def use_device(device: torch.device) -> None:
@@ -73,12 +89,13 @@ def use_device(device: torch.device) -> None:
 
 def connect(waiting: timedelta) -> None:
     """Start the collectives. Each may wait so long for the other ranks."""
-    store().set_timeout(waiting)
+    assert _connection.collectives_store is not None
+    _connection.collectives_store.set_timeout(waiting)
     # A later group does not inherit the first one's time-out, and DeepSpeed gives its own none.
     vars(dist.distributed_c10d).update(default_pg_timeout=waiting, default_pg_nccl_timeout=waiting)
     dist.init_process_group(
         dist.get_default_backend_for_device(device()),
-        store=dist.PrefixStore("collectives", store()),
+        store=_connection.collectives_store,
         rank=rank(),
         world_size=world_size(),
     )
@@ -88,7 +105,7 @@ def disconnect() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     _host_group.cache_clear()
-    _connection.store = None
+    _connection.store = _connection.collectives_store = None
 
 
 def is_connected() -> bool:
@@ -96,7 +113,10 @@ def is_connected() -> bool:
 
 
 def store() -> dist.Store:
-    """Return the job's keys and values, through which threads can speak beside the collectives."""
+    """Return the job's keys and values, through which threads can speak beside the collectives.
+
+    They share one connection, so none may block it: no `wait`, and no `get` before `check`.
+    """
     assert _connection.store is not None
     return _connection.store
 

@@ -31,7 +31,7 @@ def open_on_ranks(
 @contextmanager
 def downloads_as_progress(timeout: float) -> Iterator[None]:
     """Tell every rank's watchdog when bytes reach any rank: a step may wait for whole shards."""
-    done, store = threading.Event(), collectives.store().clone()
+    done, store = threading.Event(), collectives.store()
 
     def relay() -> None:
         own, everyones = arrivals(), 0

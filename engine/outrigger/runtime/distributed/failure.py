@@ -76,7 +76,7 @@ def _neighbour() -> tuple[int, psutil.Process] | None:
 
 def _watch(neighbour: tuple[int, psutil.Process] | None, done: threading.Event) -> None:
     try:
-        store = collectives.store().clone()  # the main thread may block on its own connection
+        store = collectives.store()
         while not done.wait(POLL_SECONDS):
             if store.check(["failed"]):
                 leave("error: another rank has failed")
@@ -108,7 +108,7 @@ def _confer(
 ) -> None:
     ranks = range(collectives.world_size())
     with suppress(dist.DistError):
-        store = collectives.store().clone()
+        store = collectives.store()
         speaks = store.add("failed", 1) == 1
         answered.set()
         if speaks:
