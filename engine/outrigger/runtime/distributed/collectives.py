@@ -32,7 +32,7 @@ class _Connection:
     rank: int = 0
     store: dist.Store | None = None
     collectives_store: dist.Store | None = None
-    """The same keys, on a connection that PyTorch may block."""
+    """The process groups have keys and a connection of their own, since PyTorch blocks on it."""
     topology: Topology = field(default_factory=lambda: Topology([]))
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
