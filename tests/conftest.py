@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 
 SHARED_DATA = Path(os.environ.get("OUTRIGGER_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 
+ALWAYS_COMPILED = {"test_trajectory_is_met_compiled[mocov3_lars-zero3]"}
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -28,6 +30,9 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster") and "cluster" not in item.config.option.markexpr:
         pytest.skip("needs root and sshd; `make test-cluster` runs it")
+    is_slow = item.get_closest_marker("compiled") and item.name not in ALWAYS_COMPILED
+    if is_slow and "compiled" not in item.config.option.markexpr:
+        pytest.skip("builds real kernels; `make test-compiled` runs it")
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -13,7 +13,6 @@ from outrigger.data.dataset import Dataset
 from outrigger.evaluation import dense
 from outrigger.evaluation.cell_features import Bank, CellEncoder
 from outrigger.evaluation.labels import match_mask_classes
-from outrigger.models.feature_maps import offer_feature_maps
 from outrigger.models.network import Network
 from outrigger.models.pretrained.loading import load_model
 from outrigger.runtime.distributed import collectives
@@ -40,7 +39,6 @@ def small_model(folder):
 
 def evaluate(folder, train="train", most_bytes=1 << 30, protocol=dense.nearest_neighbours):
     encoder, train, val = small_model(folder), Dataset([folder / train]), Dataset([folder / "val"])
-    offer_feature_maps(encoder.module, encoder.spec)
     network = Network(encoder).eval().to(collectives.device())
     cells = CellEncoder(network, match_mask_classes(train, val), batch_size=4, workers=0)
     with pytest.MonkeyPatch.context() as patch:  # so that every loop runs several times

@@ -226,7 +226,8 @@ def views_of_two_sizes(recomputes):
     """Return the embeddings, gradients, statistics and encoder calls, joined and apart."""
     from outrigger.methods.registry import METHODS
     from outrigger.runtime.layers.batch_norm import BatchNorm, recomputing
-    from outrigger.runtime.layers.mixed_precision import join_views, prepare
+    from outrigger.runtime.layers.mixed_precision import prepare
+    from outrigger.runtime.parallelize import join_views
 
     register_models()
     values = SMALL | {"data": "unused", "output_dir": "unused", "moco_dim": 8, "moco_mlp_dim": 16}
@@ -238,7 +239,7 @@ def views_of_two_sizes(recomputes):
         prepare(student, torch.float32, "job")
         student.encoder.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
         if joins:
-            join_views(student, gathers_weights=False)
+            join_views(student, always=False)
         torch.manual_seed(collectives.rank())
         shapes = [(60, 24), (256, 24), (99, 16), (140, 16), (256, 16)]
         embeddings = student([torch.randint(top, (4, n, n, 3)).byte() for top, n in shapes])

@@ -7,6 +7,7 @@ from outrigger.methods.recipes import resolve
 from support.harness import change, relative_error
 
 SMALL = {"arch": "small_resnet", "cropsize": 16, "batch_size": 12, "iters": 6, "workers": 0}
+SMALL["compile"] = False  # also on CUDA
 HEADS = {"moco_dim": 16, "moco_mlp_dim": 61, "moco_m_cos": True}
 METHODS = {
     "mocov3": {**HEADS, "warmup_epochs": 0.2, "lr": 2},

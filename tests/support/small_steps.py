@@ -23,7 +23,7 @@ def smooth_network(layers=1):
 
 def moco(model="smooth", rate=0.1, layers=1, teacher_momentum=0.9, **values):
     values = {"batch_size": 32, "weight_decay": 0.01, "precision": "fp32", "moco_t": 0.5} | values
-    settings = MoCoSettings(data="unused", moco_dim=8, moco_mlp_dim=21, **values)
+    settings = MoCoSettings(data="unused", compile=False, moco_dim=8, moco_mlp_dim=21, **values)
     torch.manual_seed(0)
     if model == "smooth":
         student, teacher = smooth_network(layers), smooth_network(layers)

@@ -50,20 +50,21 @@ def test_a_sharded_teacher_works_on_gpus_and_resumes_on_other_ranks(ranks, on_gp
 
 def train_as_the_command_does(values):
     """Return the most bytes that the student's parameters held, between two that arrived."""
-    from outrigger.runtime.zero import engine
+    from outrigger.runtime import parallelize
 
-    prepare, most = engine.prepare, [0]
+    prepare, most = parallelize.prepare, [0]
 
     def watched(network, dtype, sync_bn, take):
         def counting(names, whole):
             take(names, whole)
             most.append(sum(p.untyped_storage().nbytes() for p in network.parameters()))
 
-        prepare(network, dtype, sync_bn, counting)
+        is_student = any(parameter.requires_grad for parameter in network.parameters())
+        prepare(network, dtype, sync_bn, counting if is_student else take)
 
     with (
         mock.patch("outrigger.plugin_loading.any_loaded", lambda: False),
-        mock.patch.object(engine, "prepare", watched),
+        mock.patch.object(parallelize, "prepare", watched),
     ):
         train(values)
     return max(most)

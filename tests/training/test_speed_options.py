@@ -9,45 +9,14 @@ import torch.distributed as dist
 
 from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import collectives
-from support.harness import Result
 from support.sample_data import write_images
-from support.small_runs import METHODS, SMALL, assert_close, train
+from support.small_runs import METHODS, SMALL, train
 
 
 @pytest.fixture(scope="module")
 def values(tmp_path_factory):
     data = write_images(tmp_path_factory.mktemp("speed") / "data", [40])
     return SMALL | METHODS["mocov3"] | {"data": data, "precision": "fp32", "iters": 3}
-
-
-def train_compiled(values):
-    """Traced and differentiated as ever, but without the minute that a C++ compiler takes."""
-    torch.compiler.reset()
-    graphs = torch._dynamo.utils.counters["stats"]
-    graphs.clear()
-    with torch.compiler.set_stance(force_backend="aot_eager"):
-        train(values | {"compile": True})
-    return graphs["unique_graphs"]
-
-
-def test_compiling_changes_neither_losses_nor_state(ranks, values, tmp_path):
-    values = values | {"ds_config": "zero2", "activation_checkpointing": True, "sync_bn": False}
-    graphs = ranks(2)(train_compiled, values | {"output_dir": tmp_path / "compiled"})
-    assert graphs == [2, 2]  # the student and the teacher, each whole and traced once
-    ranks(2)(train, values | {"output_dir": tmp_path / "plain"})
-    compiled, plain = Result.read(tmp_path / "compiled"), Result.read(tmp_path / "plain")
-    assert_close(compiled, plain)
-    statistics = [name for name in plain.tensors() if "running_" in name or "num_batches" in name]
-    ours, theirs = ({n: run.tensors()[n] for n in statistics} for run in (compiled, plain))
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
-
-
-def test_an_encoder_with_a_collective_in_every_layer_is_left_as_it_is(ranks, values, tmp_path):
-    values = values | {"ds_config": "zero3", "output_dir": tmp_path, "iters": 1}
-    assert ranks(2)(train_compiled, values) == [0, 0]
-    log = (tmp_path / "train.log").read_text()
-    assert "the student is not compiled, since ZeRO-3" in log
-    assert "the teacher is not compiled, since its BatchNorm spans ranks" in log
 
 
 def test_profile_writes_a_trace_of_three_steps(ranks, values, tmp_path):
@@ -63,7 +32,8 @@ def joined_and_apart(values):
     from unittest import mock
 
     from outrigger.methods.registry import METHODS
-    from outrigger.runtime.layers.mixed_precision import join_views, prepare
+    from outrigger.runtime.layers.mixed_precision import prepare
+    from outrigger.runtime.parallelize import join_views
     from support.small_runs import register_models
 
     register_models()
@@ -73,7 +43,7 @@ def joined_and_apart(values):
         student = METHODS["mocov3"].build(resolve(values)).student
         prepare(student, torch.float32, "job")
         if joins:
-            join_views(student, gathers_weights=False)
+            join_views(student, always=False)
         torch.manual_seed(dist.get_rank())
         views = [torch.randint(top, (4, 16, 16, 3), dtype=torch.uint8) for top in (60, 140, 256)]
         with mock.patch.object(collectives, "all_gather", wraps=collectives.all_gather) as gathers:

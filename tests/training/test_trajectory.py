@@ -12,6 +12,7 @@ from torch import nn
 
 from outrigger.methods.registry import METHODS
 from outrigger.models.network import Network
+from support.compiling import expecting_no_fallback
 from support.harness import (
     CONFIGS,
     TinyConvNet,
@@ -100,7 +101,7 @@ def load(file):
 
 
 def replay(case, file, **values):
-    stored = load(file)
+    stored, values = load(file), {"compile": False} | values
     if case["method"] == "dinov2":
         method = build_dinov2(case, stored, **values)
     else:
@@ -127,9 +128,9 @@ def replay(case, file, **values):
     return result.metrics, result.tensors(), live
 
 
-def check(group, case, file, config, folder, **values):
+def check(group, case, file, config, folder, work=replay, **values):
     answers = group(
-        replay,
+        work,
         case,
         file,
         output_dir=folder / "run",
@@ -172,6 +173,26 @@ def test_trajectory_is_met(ranks, size, config, case, file, tmp_path):
 def test_trajectory_is_met_with_a_sharded_teacher(ranks, case, file, tmp_path):
     for config, place in (("zero3", "sharded"), ("zero2", "host")):
         check(ranks(2), case, file, config, tmp_path / config, teacher_placement=place)
+
+
+def replay_compiled(case, file, **values):
+    from outrigger.runtime.compiler import graphs_compiled
+
+    before = graphs_compiled()
+    with expecting_no_fallback():
+        answer = replay(case, file, **values, compile=True)
+    assert graphs_compiled() > before
+    torch.compiler.reset()
+    return answer
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("config", ["zero1", "zero3"])
+def test_trajectory_is_met_compiled(ranks, config, case, file, tmp_path):
+    """On CUDA, if there is a GPU."""
+    gpus = torch.cuda.device_count()
+    group = ranks(min(2, gpus), "cuda") if gpus else ranks(2)
+    check(group, case, file, config, tmp_path, replay_compiled)
 
 
 def test_trajectory_is_met_on_gpus(on_gpus, case, file, tmp_path):

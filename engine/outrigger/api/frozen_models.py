@@ -43,7 +43,6 @@ class Encoding:
         """Return MODEL on this rank's device, and the facts that decide its features."""
         from outrigger.checkpoint.format import reading_together
         from outrigger.evaluation.frozen_encoder import FrozenEncoder
-        from outrigger.models.feature_maps import offer_feature_maps
         from outrigger.models.network import Network
         from outrigger.runtime.distributed import collectives, job
         from outrigger.runtime.layers.mixed_precision import (
@@ -54,9 +53,9 @@ class Encoding:
 
         with reading_together(collectives.all_gather_objects):
             encoder = load_encoder(self.model, self.options)
-        if dense:
-            offer_feature_maps(encoder.module, encoder.spec)
         network = Network(encoder).eval().requires_grad_(False)
+        if dense:
+            network.backbone.map_width(encoder.spec)
         precision = inference_precision(self.options.get("precision", "fp32"), collectives.device())
         prepare_for_inference(network, DTYPES[precision])
         if (workers := self.options.get("workers")) is None:

@@ -72,7 +72,7 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
     kinds = (field.annotation, *get_args(field.annotation))
     metavar = "N" if int in kinds else "X" if float in kinds else name.split("_")[-1].upper()
     options: dict[str, Any] = {"metavar": metavar}
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         options = {"action": argparse.BooleanOptionalAction}
     elif get_origin(field.annotation) is list:
         options |= {"nargs": "+", "action": "extend"}

@@ -107,6 +107,7 @@ class TrialRuns:
         run, on_cpu = self.folder / ds_config, collectives.device().type == "cpu"
         values = TINY | {"data": self.folder / "shards", "output_dir": run, "ds_config": ds_config}
         values |= {"batch_size": ROWS * collectives.world_size(), "iters": STEPS, "workers": 1}
+        values["compile"] = False  # which would take longer than all the checks
         # Not fp16, whose first steps are skipped while it finds its loss scale.
         has_bf16 = not on_cpu and devices.has_bf16()
         values |= {"precision": "bf16" if has_bf16 else "fp32", "warmup_epochs": 0}

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from outrigger.data.dataset import Dataset
 from outrigger.data.evaluation_batches import WholeImage
 from outrigger.evaluation.features import EncodedBatches
-from outrigger.models.feature_maps import pooled_and_map
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
 from outrigger_data.errors import UserError
@@ -37,14 +36,14 @@ class Bank:
 @dataclass(frozen=True)
 class CellEncoder:
     network: Network
-    """In eval mode, with an encoder that offers feature maps."""
+    """In eval mode, with an encoder that has a feature map."""
     classes: list[str]
     batch_size: int
     workers: int
 
     def encode(self, pixels: Tensor) -> Tensor:
         """From uint8 `(batch, S, S, 3)` to unit vectors, `(batch, rows, columns, width)`."""
-        _, cells = pooled_and_map(self.network.encoder, self.network.normalised(pixels))
+        _, cells = self.network.backbone.pooled_and_map(self.network.normalised(pixels))
         return F.normalize(cells.float(), dim=3)
 
     def batches(self, data: Dataset, positions: Sequence[int]) -> EncodedBatches:

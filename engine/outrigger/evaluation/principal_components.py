@@ -9,20 +9,19 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outrigger.models.encoders import Encoder
-from outrigger.models.feature_maps import offer_feature_maps, pooled_and_map
 from outrigger.models.network import Network
 
 
 @torch.no_grad()
 def component_pictures(encoder: Encoder, images: Iterable[np.ndarray]) -> list[Image.Image]:
     """Return a picture with a pixel for each cell. All images share the components and colours."""
-    offer_feature_maps(encoder.module, encoder.spec)
     network, size = Network(encoder).eval(), encoder.spec.cropsize
+    network.backbone.map_width(encoder.spec)
 
     def cells(image: np.ndarray) -> Tensor:
         small = Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR)
         pixels = network.normalised(torch.from_numpy(np.array(small))[None])
-        return F.normalize(pooled_and_map(encoder.module, pixels)[1][0], dim=2)
+        return F.normalize(network.backbone.pooled_and_map(pixels)[1][0], dim=2)
 
     maps = torch.stack([cells(image) for image in images])
     centred = (maps - maps.mean(dim=(0, 1, 2))).flatten(0, 2)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outrigger.models.backbone import Backbone
 from outrigger.models.encoders import REFUSALS, Encoder, agree, noise, patch_side
-from outrigger.models.feature_maps import offer_feature_maps, pooled_and_map
 
 FILE = "model.onnx"
 INPUT, OUTPUTS = "pixel_values", ("features", "feature_map")
@@ -24,11 +24,11 @@ LARGEST_FILE = (2 << 30) - (64 << 20)
 class _WithMap(nn.Module):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
-        offer_feature_maps(encoder.module, encoder.spec)
-        self.encoder = encoder.module
+        self.encoder, self.backbone = encoder.module, Backbone(encoder.module)
+        self.backbone.map_width(encoder.spec)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        pooled, cells = pooled_and_map(self.encoder, pixels)
+        pooled, cells = self.backbone.pooled_and_map(pixels)
         return pooled, cells.permute(0, 3, 1, 2)
 
 

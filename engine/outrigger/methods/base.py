@@ -12,12 +12,7 @@ from outrigger.data.views import View
 from outrigger.methods.schedules import Length, Rates
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.blocks import freeze_blocks, freeze_statistics
-from outrigger.models.encoders import (
-    Encoder,
-    build_encoder,
-    enable_activation_checkpointing,
-    freeze_stem,
-)
+from outrigger.models.encoders import Encoder, build_encoder, freeze_stem
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.settings import definitions as shared
@@ -184,6 +179,4 @@ def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:
         freeze_blocks(encoder.module, settings.arch, count)
     if settings.shared("freeze_bn"):
         freeze_statistics(encoder.module)
-    if settings.activation_checkpointing:
-        enable_activation_checkpointing(encoder)
     return encoder

@@ -22,8 +22,7 @@ from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.encoders import Encoder
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.prototype_network import Output, PrototypeHead, PrototypeNetwork
-from outrigger.models.stochastic_depth import drop_paths
-from outrigger.models.vit_tokens import patch_size
+from outrigger.models.vit import patch_size
 from outrigger.settings.methods.dinov2 import DinoV2Settings
 from outrigger_data.errors import UserError
 
@@ -82,7 +81,7 @@ class DinoV2(Method[DinoV2Settings]):
         )
         teacher = copy.deepcopy(student)
         teacher.is_teacher = True
-        drop_paths(student.encoder, settings.drop_path or 0.0)
+        student.backbone.set_drop_path(settings.drop_path or 0.0)
         method = cls(settings, student, teacher)
         if settings.targets == "center":
             method.state = {name: torch.zeros(settings.prototypes) for name in CENTRES}
@@ -124,7 +123,7 @@ class DinoV2(Method[DinoV2Settings]):
         return group
 
     def masks(self, micro: MicroBatch) -> Tensor:
-        patch = self.teacher.encoder.patch_embed.feat_ratio()  # type: ignore[operator, union-attr]
+        patch = self.teacher.backbone.patch_size
         height, width = (-(-side // patch) for side in micro.views[0].shape[1:3])
         return draw_masks(micro, self.settings.effective_batch, (height, width))
 

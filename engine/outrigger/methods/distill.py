@@ -13,9 +13,9 @@ from outrigger.methods.base import Losses, Method, share_nearest_own, student_en
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.encoders import Encoder
-from outrigger.models.feature_maps import offer_feature_maps, pooled_and_map
 from outrigger.models.network import Network
 from outrigger.models.pretrained.teachers import load_teacher
+from outrigger.runtime.compiler import compiled
 from outrigger.settings.methods.distill import DistillSettings
 
 RELATIONS_TEMP = 0.07
@@ -33,14 +33,14 @@ class DenseNetwork(Network):
 
     def __init__(self, encoder: Encoder, widths: tuple[int, int] | None = None) -> None:
         super().__init__(encoder)
-        self.widths = encoder.width, offer_feature_maps(encoder.module, encoder.spec)
+        self.widths = encoder.width, self.backbone.map_width(encoder.spec)
         self.pooled_head, self.patch_head = (
             nn.Linear(own, widths[n]) if widths else nn.Identity()
             for n, own in enumerate(self.widths)
         )
 
     def forward(self, views: Sequence[Tensor]) -> Features:
-        pooled, patches = pooled_and_map(self.encoder, self.normalised(views[0]))
+        pooled, patches = self.backbone.pooled_and_map(self.normalised(views[0]))
         return Features(self.pooled_head(pooled), self.patch_head(patches))
 
 
@@ -114,10 +114,12 @@ def unit(features: Tensor) -> Tensor:
     return F.normalize(features.float(), dim=-1)
 
 
+@compiled
 def cosine_distance(student: Tensor, teacher: Tensor) -> Tensor:
     return 1 - (student * teacher).sum(dim=-1).mean()
 
 
+@compiled
 def relations(student: Tensor, teacher: Tensor) -> Tensor:
     """The cross-entropy of each patch's softmax over its image, from `(rows, patches, width)`."""
     ours, theirs = (x @ x.transpose(1, 2) / RELATIONS_TEMP for x in (student, teacher))

@@ -15,9 +15,15 @@ from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.models.encoders import Encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
+from outrigger.runtime.compiler import compiled
 from outrigger.settings.methods.mocov3 import MoCoSettings, MomentumTeacherSettings
 
 S = TypeVar("S", bound=MomentumTeacherSettings)
+
+
+@compiled
+def info_nce(queries: Tensor, keys: Tensor, own: Tensor, temperature: float) -> Tensor:
+    return 2 * temperature * F.cross_entropy(queries @ keys.T / temperature, own)
 
 
 class MomentumContrast(Method[S]):
@@ -49,9 +55,8 @@ class MomentumContrast(Method[S]):
 
     def contrast(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
         """Each of `queries`, `(rows, dim)`, must pick its own of all `keys`, `(batch, dim)`."""
-        temperature = self.settings.moco_t
         own = torch.arange(rows.start, rows.stop, device=queries.device)
-        return 2 * temperature * F.cross_entropy(queries @ keys.T / temperature, own)
+        return info_nce(queries, keys, own, self.settings.moco_t)
 
     def chance_contrast(self) -> float:
         return 2 * self.settings.moco_t * math.log(self.settings.effective_batch)

@@ -28,10 +28,9 @@ class Student(Network):
     def forward(self, views: Sequence[Tensor]) -> Tensor:
         """The small patches go through in one pass, and so share BatchNorm statistics."""
         whole, *patches = views
-        embeddings = [self.embed(whole)[None]]
-        if patches:
-            embeddings.append(self.embed(torch.cat(patches)).unflatten(0, (len(patches), -1)))
-        return torch.cat(embeddings).transpose(0, 1)
+        crops = [whole, torch.cat(patches)] if patches else [whole]
+        features = self.backbone.pooled([self.normalised(pixels) for pixels in crops])
+        return self.through_heads(features).unflatten(0, (len(views), -1)).transpose(0, 1)
 
 
 class Seed(Method[SeedSettings]):

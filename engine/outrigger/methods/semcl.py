@@ -12,7 +12,11 @@ from torch.nn import functional as F
 from outrigger.data.views import View
 from outrigger.methods.mocov3 import MomentumContrast
 from outrigger.methods.schedules import Length, Rates, one_cycle
+from outrigger.runtime.compiler import compiled
 from outrigger.settings.methods.semcl import SemCLSettings
+
+POSITIVES = (1, 2, 0, 4, 5, 3)
+"""For each view, the next one of its own side."""
 
 PRETRAINED = {
     "resnet50": "https://dl.fbaipublicfiles.com/moco-v3/r-50-1000ep/r-50-1000ep.pth.tar",
@@ -27,6 +31,18 @@ PRETRAINED = {
 def default_pretrained(arch: str) -> str | None:
     """Return the weights that SemCL starts `arch` from, if it has any."""
     return PRETRAINED.get(arch.removeprefix("torchvision:").removesuffix("_patch4_window7_224"))
+
+
+@compiled
+def paired_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
+    """Each view must pick its positive over the other side's three. Both are `(rows, 6, dim)`."""
+    terms = []
+    for view, positive in enumerate(POSITIVES):
+        negatives = keys[:, 3:] if view < 3 else keys[:, :3]
+        candidates = torch.cat([keys[:, positive, None], negatives], dim=1)
+        logits = (queries[:, view, None] * candidates).sum(dim=2) / temperature
+        terms.append(-F.log_softmax(logits, dim=1)[:, 0].mean())
+    return torch.stack(terms).sum()
 
 
 class SemCL(MomentumContrast[SemCLSettings]):
@@ -56,22 +72,10 @@ class SemCL(MomentumContrast[SemCLSettings]):
 
     def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
         """The six views are the anchor's three, then the non-anchor's three."""
-        (qa, qn), (ka, kn) = queries.chunk(2, dim=1), keys.chunk(2, dim=1)
-        terms = []
-        for i in range(3):
-            j = (i + 1) % 3
-            for q, same, other in ((qa, ka, kn), (qn, kn, ka)):
-                if self.settings.loss_mode == "paired":
-                    terms.append(self.against_other_side(q[:, i], same[rows, j], other[rows]))
-                else:
-                    terms.append(self.contrast(q[:, i], same[:, j], rows))
+        if self.settings.loss_mode == "paired":
+            return paired_loss(queries, keys[rows], self.settings.moco_t)
+        terms = [self.contrast(queries[:, i], keys[:, j], rows) for i, j in enumerate(POSITIVES)]
         return torch.stack(terms).sum()
-
-    def against_other_side(self, queries: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
-        """Each query must pick its positive, `(rows, dim)`, over its own `(rows, 3, dim)`."""
-        candidates = torch.cat([positives[:, None], negatives], dim=1)
-        logits = torch.einsum("rd,rcd->rc", queries, candidates) / self.settings.moco_t
-        return -F.log_softmax(logits, dim=1)[:, 0].mean()
 
     def chance_loss(self) -> float:
         return 6 * (math.log(4) if self.settings.loss_mode == "paired" else self.chance_contrast())

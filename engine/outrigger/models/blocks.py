@@ -1,7 +1,9 @@
-"""An encoder's blocks, for layer-wise learning rate decay and for freezing."""
+"""Finding an encoder's blocks: as modules, and as depths for layer-wise decay and freezing."""
 
 import re
 from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -10,6 +12,37 @@ from outrigger_data.errors import UserError
 
 TORCHVISION_RESNET = {"stem": r"^conv1|^bn1", "blocks": r"^layer(\d+)"}
 _IN_A_LIST = re.compile(r"[._]\d+\.")
+_LISTS = nn.Sequential, nn.ModuleList
+
+
+def repeated_blocks(encoder: nn.Module) -> list[nn.Module]:
+    """Return the outermost composite modules that are in a list, or whose class is used again.
+
+    A class that holds a list of such modules, as a Swin's stage does, gives way to those.
+    """
+    counts = Counter(type(module) for module in encoder.modules() if _is_composite(module))
+    stages = {type(module) for module in encoder.modules() if _holds_a_list(module)}
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_one_of_many = counts[type(child)] > 1 or isinstance(module, _LISTS)
+            if _is_composite(child) and is_one_of_many and type(child) not in stages:
+                yield child
+            else:
+                yield from within(child)
+
+    return list(dict.fromkeys(within(encoder)))
+
+
+def _is_composite(module: nn.Module) -> bool:
+    is_container = type(module).forward in (nn.Module.forward, nn.Sequential.forward)
+    return not is_container and any(list(child.parameters()) for child in module.children())
+
+
+def _holds_a_list(module: nn.Module) -> bool:
+    lists = [one for one in module.children() if isinstance(one, _LISTS)]
+    kinds = (Counter(map(type, filter(_is_composite, items))) for items in lists)
+    return any(count > 1 for kind in kinds for count in kind.values())
 
 
 def block_numbers(encoder: nn.Module, arch: str, flag: str) -> tuple[dict[str, int], int]:

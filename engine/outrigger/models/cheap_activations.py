@@ -1,7 +1,7 @@
-"""Making the outputs of LayerNorm and GELU again in the backward pass, instead of keeping them.
+"""Selective activation recomputation for LayerNorm and GELU, in eager mode.
 
-Their inputs are kept anyway. It saves a third of a ViT's activations, and no matrix product is
-repeated.
+Their inputs are kept anyway, so their outputs need not be. It saves a third of a ViT's activations,
+and no matrix product is repeated.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def mark_cheap_layers(module: nn.Module) -> None:
 
 
 def not_keeping_cheap_outputs() -> torch.autograd.graph.saved_tensors_hooks:
-    """Do not combine this with activation checkpointing, whose hooks it would replace."""
+    """Enter this outside activation checkpointing, whose hooks it would otherwise replace."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
@@ -38,6 +38,8 @@ def _note_recipe(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Non
 
 
 def _pack(tensor: Tensor) -> Any:
+    if isinstance(tensor, nn.Parameter):
+        return tensor  # a detached one would keep the memory that ZeRO-3 releases
     remake = getattr(tensor if tensor._base is None else tensor._base, "remake", None)
     if remake is None or tensor._version:
         return tensor.detach()

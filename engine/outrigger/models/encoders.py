@@ -5,12 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from outrigger.models.architectures import create, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec, Style
@@ -193,31 +191,3 @@ def freeze_stem(encoder: Encoder) -> None:
 
     stems = PatchEmbed | nn.Conv2d | nn.Linear
     next(m for m in encoder.module.modules() if isinstance(m, stems)).requires_grad_(False)
-
-
-def enable_activation_checkpointing(encoder: Encoder) -> None:
-    """Recompute each block in the backward pass. Keys and outputs stay as they are."""
-    from timm.layers import set_reentrant_ckpt
-
-    set_reentrant_ckpt(False)  # the reentrant form makes ZeRO reduce a gradient once a view
-    try:
-        encoder.module.set_grad_checkpointing(True)  # type: ignore[operator]
-    except (AttributeError, AssertionError, NotImplementedError):  # torchvision's, a few of timm's
-        counts = Counter(type(m) for m in encoder.module.modules())
-        blocks = list(repeated_blocks(encoder.module, counts))
-        if not blocks:
-            raise UserError(
-                f"{encoder.spec.arch} has no blocks to recompute; use --no-activation-checkpointing"
-            ) from None
-        for block in blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def repeated_blocks(module: nn.Module, counts: Counter[type[nn.Module]]) -> Iterator[nn.Module]:
-    """Yield the outermost composite modules whose class the model uses more than once."""
-    for child in module.children():
-        container = type(child) in (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-        if not container and counts[type(child)] > 1 and list(child.children()):
-            yield child
-        else:
-            yield from repeated_blocks(child, counts)

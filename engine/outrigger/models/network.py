@@ -1,6 +1,6 @@
 """An encoder with its heads: from uint8 views to unit embeddings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.models.architectures import set_norm_epsilon
+from outrigger.models.backbone import Backbone
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
+from outrigger.models.vit import VitBackbone, is_vit
 
 
 class Network(nn.Module):
@@ -32,6 +34,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = encoder.module
+        self.backbone = (VitBackbone if is_vit(self.encoder) else Backbone)(self.encoder)
         self.projector = nn.Identity() if projector is None else projector
         self.predictor = nn.Identity() if predictor is None else predictor
         self.spec = encoder.spec
@@ -57,6 +60,11 @@ class Network(nn.Module):
         """Change the normalisation of the inputs, here and in `spec`. None keeps a value."""
         given: dict[str, Any] = {k: tuple(v) for k, v in (("mean", mean), ("std", std)) if v}
         self.spec = replace(self.spec, **given)
+
+    def blocks(self) -> list[nn.Module]:
+        """Return the encoder's blocks and the heads: what is compiled, and what ZeRO-3 gathers."""
+        heads = (head for head in self.children() if head is not self.encoder)
+        return self.backbone.blocks() + [stack for head in heads for stack in _stacks(head)]
 
     def forward(self, views: Sequence[Tensor]) -> Any:
         """Embed uint8 views, each `(batch, H, W, 3)`, as fp32 `(batch, views, dim)`.
@@ -86,14 +94,26 @@ class Network(nn.Module):
 
     def embed(self, view: Tensor) -> Tensor:
         """Embed one uint8 view, `(batch, H, W, 3)`, as fp32 `(batch, dim)`."""
-        return F.normalize(self.predictor(self.projector(self.features(view))).float(), dim=1)
+        return self.through_heads(self.features(view))
+
+    def through_heads(self, features: Tensor) -> Tensor:
+        """From pooled features to fp32 unit vectors."""
+        return F.normalize(self.predictor(self.projector(features)).float(), dim=1)
 
     def features(self, view: Tensor) -> Tensor:
         """The encoder's pooled `(batch, width)` output for one uint8 view, in its own precision."""
-        return self.encoder(self.normalised(view))
+        return self.backbone.pooled([self.normalised(view)])
 
     def normalised(self, view: Tensor) -> Tensor:
         """From a uint8 view to the encoder's input, `(batch, 3, H, W)`."""
         # The permutation leaves the pixels channels-last, which convolutions run fastest on.
         pixels = torch.addcmul(self.shift, view.permute(0, 3, 1, 2), self.scale)
         return pixels.to(self.compute_dtype)
+
+
+def _stacks(head: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(head, nn.Sequential):
+        yield head
+    else:
+        for child in head.children():
+            yield from _stacks(child)

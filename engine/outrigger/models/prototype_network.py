@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from outrigger.models import vit_tokens
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
+from outrigger.models.vit import VitBackbone
 
 
 class Prototypes(nn.Module):
@@ -34,6 +34,7 @@ class PrototypeHead(nn.Module):
             nn.init.normal_(layer.weight, std=0.02)
             nn.init.zeros_(layer.bias)
         self.mlp = nn.Sequential(linear[0], nn.GELU(), linear[1], nn.GELU(), linear[2])
+        vars(self.mlp)["varying_inputs"] = (0,)  # the number of masked patches
         self.last_layer = Prototypes(prototypes, bottleneck)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -54,11 +55,13 @@ class Output(NamedTuple):
 class PrototypeNetwork(Network):
     """Its first two views are global ones, of one size, and any others local ones, of another."""
 
+    backbone: VitBackbone
+
     def __init__(
         self, encoder: Encoder, dino_head: PrototypeHead, ibot_head: PrototypeHead | None
     ) -> None:
         super().__init__(encoder)
-        vit_tokens.offer_tokens(self.encoder)
+        self.backbone.recompute_cheap_activations()
         self.mask_token = nn.Parameter(torch.zeros(1, encoder.width))
         self.dino_head, self.ibot_head = dino_head, ibot_head
         self.is_teacher = False
@@ -73,14 +76,13 @@ class PrototypeNetwork(Network):
         masking = (
             None if self.is_teacher else (masks.transpose(0, 1).flatten(0, 1), self.mask_token)
         )
-        pixels = self.normalised(torch.cat(list(views[:2])))
-        features, everything = vit_tokens.tokens(self.encoder, pixels, masking)
-        classes, patches = features, vit_tokens.patches_at(self.encoder, everything, places)
-        if local := list(views[2:]):
-            pixels = self.normalised(torch.cat(local))
-            classes = torch.cat([features, vit_tokens.tokens(self.encoder, pixels)[0]])
+        crops = [self.normalised(torch.cat(list(some))) for some in (views[:2], views[2:]) if some]
+        classes, patches = self.backbone.tokens(crops, places, masking)
+        features = classes[: 2 * len(masks)]
         if self.ibot_head:
-            classes, patches = self.dino_head(classes), self.ibot_head(patches)
+            # Two class tokens go along, since a head compiles anew for one row and for none.
+            patches = self.ibot_head(torch.cat([classes[:2].detach(), patches]))[2:]
+            classes = self.dino_head(classes)
         else:
             both = self.dino_head(torch.cat([classes, patches]))
             classes, patches = both.split([len(classes), len(patches)])

@@ -181,7 +181,10 @@ class Settings(BaseModel):
         ge=1,
     )
     save_every: int | None = setting(
-        "steps between checkpoints (default: each epoch or half hour)", None, may_change=True, gt=0
+        "steps between checkpoints (default: at an epoch's end, 5 to 30 minutes apart)",
+        None,
+        may_change=True,
+        gt=0,
     )
     keep: int = setting("how many of the latest checkpoints to keep", 3, may_change=True, gt=0)
     resume: Source | None = setting(
@@ -266,7 +269,11 @@ class Settings(BaseModel):
     activation_checkpointing: bool = setting(
         "recompute the encoder's activations to save memory", False, may_change=True
     )
-    compile: bool = setting("compile the encoders with torch.compile", False, may_change=True)
+    compile: bool | None = setting(
+        "compile blocks, heads and losses with torch.compile (default: on a GPU, not on a CPU)",
+        None,
+        may_change=True,
+    )
 
     batch_size: Annotated[int, up_to(LARGEST_BATCH)] = setting(
         "samples in a micro-batch, over all ranks",

@@ -32,6 +32,8 @@ from outrigger_data.errors import UserError
 log = logging.getLogger(__name__)
 
 DEFAULT_INTERVAL_SECONDS = 30 * 60
+SHORTEST_INTERVAL_SECONDS = 5 * 60
+"""Without `--save-every`, the end of an epoch is not saved so soon after the last save."""
 CPU_ROOM = 16 << 20
 
 _File = tuple[str, str, dict[str, Tensor]]
@@ -55,14 +57,17 @@ class Saver:
         self._writing: Future[None] | None = None
 
     def is_due(self, step: int) -> bool:
-        return step % (self.settings.save_every or self.trainer.length.steps_per_epoch) == 0
+        return bool(self.settings.save_every and step % self.settings.save_every == 0)
 
-    def is_overdue(self) -> bool:
+    def is_overdue(self, step: int) -> bool:
         """By this rank's clock, so the ranks must compare their answers."""
         if self._writing and self._writing.done():
             self._writing.result()  # a save that failed stops the run now, not at the next one
-        is_late = time.monotonic() - self.saved_at > DEFAULT_INTERVAL_SECONDS
-        return is_late and not self.settings.save_every
+        interval = SHORTEST_INTERVAL_SECONDS if self.ends_epoch(step) else DEFAULT_INTERVAL_SECONDS
+        return time.monotonic() - self.saved_at > interval and not self.settings.save_every
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.trainer.length.steps_per_epoch == 0
 
     def save(self, step: int) -> None:
         """Begin a checkpoint. Every rank calls this, and `finish` before it leaves."""

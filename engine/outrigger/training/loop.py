@@ -51,7 +51,7 @@ def run_steps(
                 waited = time.perf_counter() - started
                 with left_out_of_peak() if step == steps.start else nullcontext():
                     outcome = trainer.step(step, batch.views)
-                wishes = saver.is_overdue(), requests.reason()
+                wishes = saver.is_overdue(done), requests.reason()
                 records.add(record_step(done, batch, outcome, started, waited, *wishes))
                 if step == steps.start:
                     reporter.report_views(batch.views)
@@ -62,6 +62,7 @@ def run_steps(
                 # unless something is to happen at this one.
                 is_due, scores = saver.is_due(done), bool(monitor and monitor.is_due(done))
                 is_event = is_due or scores or records.has_wishes or step in (steps[0], steps[-1])
+                is_event = is_event or saver.ends_epoch(done)  # which may be saved
                 if reads_late and not is_event:
                     continue
                 record = records.catch_up(ends=done == steps.stop)

@@ -10,7 +10,8 @@ from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.layers.batch_norm import BatchNorm, Sync
 from outrigger.runtime.layers.folded_norms import fold_norms
-from outrigger.runtime.layers.mixed_precision import join_views, prepare
+from outrigger.runtime.parallelize import parallelize_teacher
+from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.engine import Engine
 from outrigger.runtime.zero.lockstep import keep_in_lockstep
 from outrigger.runtime.zero.partitions import gather_shards, in_buckets, own_shard
@@ -36,11 +37,11 @@ class NoTeacher:
 class FrozenTeacher(NoTeacher):
     """In eval mode, and never changed, so it has no fp32 copy and a checkpoint nothing of it."""
 
-    def __init__(self, network: Network, dtype: torch.dtype, folds: bool) -> None:
+    def __init__(self, network: Network, placement: Placement, folds: bool) -> None:
         self.network = network.requires_grad_(False).eval()
         if folds:
             fold_norms(network)
-        prepare(network, dtype, sync_bn=False)
+        parallelize_teacher(network, placement, sync_bn=False)
         # A convolution would otherwise copy its weight into this layout at every call.
         for layer in network.modules():
             if isinstance(layer, torch.nn.Conv2d):
@@ -67,11 +68,10 @@ class EmaTeacher(NoTeacher):
                 self._following.append(names[0])
             self._exact |= dict.fromkeys(names, self._kept(names[0], whole))
 
-        prepare(network, student.placement.dtype, sync_bn, take)
+        parallelize_teacher(network, student.placement, sync_bn, take)
         self._parameters = dict(network.named_parameters())
         for layer in network.modules() if in_eval else ():
             layer.training = isinstance(layer, BatchNorm)  # nothing else would move its statistics
-        join_views(network, gathers_weights=False)
         keep_in_lockstep(network, gathers_weights=False)
 
     def _kept(self, name: str, whole: Tensor) -> Tensor:

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from outrigger.data.sample_order import dropout_seed
-from outrigger.methods.base import Losses, Method, ema_teacher, networks
+from outrigger.methods.base import Losses, Method, ema_teacher
 from outrigger.methods.forward_passes import student_pass, teacher_pass
 from outrigger.methods.schedules import Length, Rates, weight_decay_at
 from outrigger.methods.step import Step
 from outrigger.models.blocks import remove_drop_path
+from outrigger.runtime.compiler import Compiler
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.collective_timer import waiting_for_others
-from outrigger.runtime.layers.mixed_precision import compile_encoder
+from outrigger.runtime.distributed.host_memory import keep_freed_memory
+from outrigger.runtime.parallelize import parallelize
 from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.engine import Engine, Update
 from outrigger.runtime.zero.optimizers import Hyperparameters
@@ -40,13 +42,13 @@ class Trainer:
     def __init__(self, method: Method[Any], placement: Placement, length: Length) -> None:
         self.method, self.layout, self.length = method, placement.layout, length
         settings = method.settings
-        self.engine = Engine(method.student.train(), settings, placement, method.parameter_group)
+        self.engine = parallelize(
+            method.student.train(), settings, placement, method.parameter_group
+        )
         self.teacher = _teacher(method, self.engine)
-        self.not_compiled = {
-            name: compile_encoder(network, name == "student" and placement.stage == 3)
-            for name, network in networks(method).items()
-            if settings.compile
-        }
+        if collectives.device().type == "cpu":
+            keep_freed_memory()
+        self.compiler = Compiler(placement.compiles)
         method.state = {name: t.to(collectives.device()) for name, t in method.state.items()}
         collectives.copy_from_first_rank(method.state.values())
         self._statistics = [
@@ -59,6 +61,10 @@ class Trainer:
 
     def step(self, number: int, views: list[Tensor]) -> Outcome:
         """Take step `number`, from 0, on this rank's views, each `(rows, H, W, 3)`."""
+        with self.compiler.step():
+            return self._step(number, views)
+
+    def _step(self, number: int, views: list[Tensor]) -> Outcome:
         method, rank, seed = self.method, collectives.rank(), self.method.settings.seed
         torch.manual_seed(dropout_seed(seed, number, rank))
         step = Step(number, self.length, views, self.layout, rank, seed)
@@ -99,7 +105,7 @@ def _teacher(method: Method[Any], student: Engine) -> NoTeacher:
         remove_drop_path(network)
     if not method.teacher_moves:
         is_ours = type(method).__module__.startswith("outrigger.")  # a plug-in may look inside it
-        return FrozenTeacher(network, student.placement.dtype, folds=is_ours)
+        return FrozenTeacher(network, student.placement, folds=is_ours)
     sync_bn = settings.sync_bn and settings.sync_bn_scope
     arguments = network, student, sync_bn, method.teacher_in_eval_mode
     if (place := settings.shared("teacher_placement")) == "device":

@@ -18,15 +18,16 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.view_settings import with_settings
 from outrigger.methods.base import Losses, Method, ema_teacher, networks
 from outrigger.methods.forward_passes import student_pass, teacher_pass
-from outrigger.methods.losses import queue_cross_entropy
+from outrigger.methods.losses.block_sizes import traced_for
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length
 from outrigger.methods.step import Step
-from outrigger.models.encoders import Encoder, enable_activation_checkpointing, first_line
+from outrigger.models.encoders import first_line
 from outrigger.models.network import Network
 from outrigger.runtime.layers.batch_norm import replace_norms
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
-from outrigger.runtime.layers.mixed_precision import cast, fuse_window_attention, join_views
+from outrigger.runtime.layers.mixed_precision import cast, fuse_window_attention
+from outrigger.runtime.parallelize import checkpoint_blocks, join_views
 from outrigger.settings.definitions import Settings
 from outrigger.tuning.allocation_tracking import (
     LONG,
@@ -90,9 +91,8 @@ def view_shapes(method: Method[Any]) -> list[tuple[int, int]]:
 
 def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) -> Workload:
     """`synced` says whether BatchNorm joins several ranks."""
-    plain = settings.model_copy(update={"activation_checkpointing": False, "compile": False})
     with torch.device("meta"):
-        method = METHODS[settings.method].build(plain)
+        method = METHODS[settings.method].build(settings)
     student, teacher, ema = method.student.train(), method.teacher, ema_teacher(method)
     shapes = view_shapes(method)
     channels = sum(m.num_features for m in student.modules() if isinstance(m, _BatchNorm))
@@ -101,8 +101,8 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
     for network in networks(method).values():
         _as_in_a_run(network, dtype, on_gpu)
     if ema:
-        join_views(ema, gathers_weights=synced)
-    queue_cross_entropy.BLOCK["meta"] = queue_cross_entropy.BLOCK["cuda" if on_gpu else "cpu"]
+        join_views(ema, always=synced)
+    traced_for.set("gpu" if on_gpu else "cpu")
 
     try:
         with _fused_attention(on_gpu):
@@ -115,7 +115,7 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
             "so this run cannot be tuned; choose a named --ds-config"
         ) from error
     if settings.activation_checkpointing:
-        enable_activation_checkpointing(_encoder_of(student))  # for its refusal, if it cannot
+        checkpoint_blocks(student)  # for its refusal, if it cannot
 
     return Workload(
         trained=[p.numel() for p in student.parameters() if p.requires_grad],
@@ -207,10 +207,10 @@ class _TracedStep:
         traced = {}
         for stage3, recomputes in product((False, True), repeat=2):
             network = copy.deepcopy(self.method.student)
-            join_views(network, gathers_weights=stage3 or self._synced)  # SyncBN joins them too
+            join_views(network, always=stage3 or self._synced)  # SyncBN joins them too
             if recomputes:
                 try:
-                    enable_activation_checkpointing(_encoder_of(network))
+                    checkpoint_blocks(network)
                 except UserError:
                     continue
             if (kind := (network.per_view_norms is None, recomputes)) not in traced:
@@ -222,7 +222,8 @@ class _TracedStep:
         self, student: Network, arguments: tuple[Any, ...]
     ) -> tuple[StudentPass, Any]:
         tracker, calls = AllocationTracker(self._stretched), []
-        student.encoder.register_forward_pre_hook(lambda *_: calls.append(1))
+        first = next(iter(student.backbone.blocks()), student.encoder)
+        first.register_forward_pre_hook(lambda *_: calls.append(1))
         for parameter in student.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(tracker.take_gradient)
@@ -244,10 +245,6 @@ def _as_in_a_run(network: Network, dtype: torch.dtype, on_gpu: bool) -> None:
         use_cpu_layers(network)
     fuse_window_attention(network, on_gpu)
     cast(network, dtype)
-
-
-def _encoder_of(network: Network) -> Encoder:
-    return Encoder(network.encoder, network.spec, 0, False)
 
 
 @contextmanager

@@ -93,7 +93,7 @@ class _NoSaver(Saver):
     def is_due(self, step: int) -> bool:
         return False
 
-    def is_overdue(self) -> bool:
+    def is_overdue(self, step: int) -> bool:
         return False
 
     def save(self, step: int) -> None:

@@ -78,9 +78,9 @@ class Layers(nn.Module):
 
 def build(kind, norm=False, **values):
     values = {"batch_size": 8, "grad_accum": 4, "weight_decay": 0.1, "precision": "fp32"} | values
-    settings = MoCoSettings(data="unused", moco_t=0.5, **values)
+    settings = MoCoSettings(data="unused", moco_t=0.5, **{"compile": False} | values)
     torch.manual_seed(0)
-    encoder = as_encoder(Layers(kind, norm).eval(), WIDTH)
+    encoder = as_encoder((Blocks() if kind == "blocks" else Layers(kind, norm)).eval(), WIDTH)
     encoder.backward_order = backward_order(encoder.module, encoder.module(torch.zeros(1, 3, 8, 8)))
     student = Network(encoder, nn.Linear(WIDTH, 9))
     rate = {"sgd": 0.1, "lars": 1.0, "adamw": 0.01}[settings.optimizer]
@@ -245,6 +245,37 @@ def test_tied_parameters_and_shared_layers_train_in_mixed_precision(run, config)
     values = {"steps": 1, "optimizer": "sgd", "norm": True, "batch_size": 32, "grad_accum": 1}
     actual = run(config, "tied", precision="bf16", **values)
     assert_same_step(joined(actual), joined(run("zero0", "tied", **values)))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.layer(self.norm(x)).tanh()
+
+
+class Blocks(nn.Module):
+    """Its first block's input needs no gradient, the second runs twice, and the third is bypassed."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, WIDTH, 8).requires_grad_(False)
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+
+    def forward(self, x):
+        first, twice, bypassed = self.blocks
+        return bypassed.layer(bypassed.norm(twice(twice(first(self.stem(x).flatten(1))))))
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_stage_3_loses_no_gradient_of_a_block_that_it_gathers_whole(run, recomputes):
+    expected = run("zero0", "blocks", optimizer="sgd")
+    assert all(values.any() for name, values in expected.items() if "blocks" in name)
+    keys = {"zero_optimization": {"stage3_max_reuse_distance": 0, "reduce_bucket_size": 140}}
+    values = {"optimizer": "sgd", "activation_checkpointing": recomputes}
+    assert_same(run("zero3", "blocks", keys=keys, **values), expected)
 
 
 def test_the_probe_freezes_nothing_and_the_summary_lists_what_is_frozen(ranks, tmp_path):

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outrigger.methods.step import MicroBatch
+from outrigger.runtime.compiler import compiled
 
 
 def koleo(features: Tensor, micro: MicroBatch, group: int) -> Tensor:
@@ -25,5 +26,10 @@ def koleo(features: Tensor, micro: MicroBatch, group: int) -> Tensor:
         centred = (others - others.mean(dim=0)).transpose(0, 1)
         gaps = centred.square().sum(dim=2)[:, None] - 2 * centred[:, own] @ centred.mT
         nearest = gaps.masked_fill(apart, torch.inf).argmin(dim=2).T
+    return _mean_loss(points, others, nearest)
+
+
+@compiled
+def _mean_loss(points: Tensor, others: Tensor, nearest: Tensor) -> Tensor:
     neighbours = others.gather(0, nearest[:, :, None].expand_as(points))
     return -((points - neighbours).norm(dim=2) + 1e-8).log().mean(dim=0).sum()

@@ -4,18 +4,22 @@ The logits of all tokens would take gigabytes. Centring and Sinkhorn both come d
 each prototype, so the targets can be made again from the teacher's bottleneck vectors.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from outrigger.methods.losses.block_sizes import device_kind
+from outrigger.models.backbone import concatenated
+from outrigger.runtime.compiler import compiled
 from outrigger.runtime.layers.cpu_layers import is_native
 
-BLOCK_BYTES = 1 << 25
+BLOCK_BYTES = {"cpu": 1 << 25, "gpu": 1 << 28}
 """Of the logits from one matrix product."""
-PIECE_ON_CPU, PIECE_ON_GPU = 1 << 19, 1 << 22
-"""So many of them are widened to fp32 at once: what a CPU's cache holds, or a GPU is busy with."""
+PIECE = {"cpu": 1 << 19, "gpu": 1 << 24}
+"""Eager code widens so many to fp32 at once: what a CPU's cache holds, or a GPU is busy with."""
 SINKHORN_ROUNDS = 3
 FP16_ROOM = 2.0**14
 
@@ -27,9 +31,6 @@ class Targets(NamedTuple):
     temperature: float
     bias: Tensor
 
-    def softmax(self, logits: Tensor) -> Tensor:
-        return (logits + self.bias).softmax(dim=-1)
-
 
 @torch.no_grad()
 def sinkhorn(
@@ -37,21 +38,33 @@ def sinkhorn(
 ) -> Targets:
     """Return targets that use all prototypes alike. `vectors` are this rank's, `(tokens, dim)`."""
     prototypes = _for_products(prototypes)
-
-    def pieces() -> Iterator[Tensor]:
-        for logits in _logits(vectors[:, None], prototypes, temperature, _items(1, prototypes)):
-            yield from logits[:, 0].split(_piece(logits))
-
+    blocks = _blocks(
+        (vectors / temperature).to(prototypes.dtype), _block_count(vectors, prototypes)
+    )
     totals = vectors.new_zeros(len(prototypes), dtype=torch.float64)  # fp32's exp would overflow
-    for logits in pieces():
-        totals += logits.float().logsumexp(dim=0).double().exp()
-    targets = Targets(prototypes, temperature, -over_ranks(totals).log().float())
+    for block in blocks:
+        totals = _add_exponentials(block @ prototypes.T, totals)
+    bias = -over_ranks(totals).log().float()
     for _ in range(SINKHORN_ROUNDS - 1):
-        totals = torch.zeros_like(targets.bias)
-        for logits in pieces():
-            totals += targets.softmax(logits).sum(dim=0)
-        targets.bias.sub_(over_ranks(totals).log())
-    return targets
+        totals = torch.zeros_like(bias)
+        for block in blocks:
+            totals = _add_softmaxes(block @ prototypes.T, bias, totals)
+        bias = bias - over_ranks(totals).log()
+    return Targets(prototypes, temperature, bias)
+
+
+@partial(compiled, varying=(0,))
+def _add_exponentials(logits: Tensor, totals: Tensor) -> Tensor:
+    for (piece,) in _pieces(logits):
+        totals = totals + piece.float().logsumexp(dim=0).double().exp()
+    return totals
+
+
+@partial(compiled, varying=(0,))
+def _add_softmaxes(logits: Tensor, bias: Tensor, totals: Tensor) -> Tensor:
+    for (piece,) in _pieces(logits):
+        totals = totals + (piece + bias).softmax(dim=1).sum(dim=0)
+    return totals
 
 
 def prototype_cross_entropy(
@@ -87,60 +100,62 @@ class _CrossEntropy(torch.autograd.Function):
         mixes: Tensor | None,
     ) -> Tensor:
         ctx.dtype, prototypes = prototypes.dtype, _for_products(prototypes)
-        losses, to_student = torch.zeros_like(weights), torch.zeros_like(student)
+        theirs, dtype = _for_products(targets.prototypes), prototypes.dtype
+        weighted, gain = student * weights[:, :, None], 1.0
+        if dtype != torch.float32 and len(student):
+            # No loss scale has been applied yet, so the products are kept in fp16's range by hand.
+            gain = FP16_ROOM / weighted.abs().sum(dim=(0, 1)).max().clamp(min=1e-20)
+        operands = student / temperature, teacher / targets.temperature, weighted * gain
+        count = _block_count(student, prototypes)
+        losses, to_student = [weights[:0]], [student[:0].to(dtype)]
         to_prototypes = torch.zeros_like(prototypes, dtype=torch.float32)
-        items = _items(student.shape[1], prototypes)
-        own_logits = _logits(student, prototypes, temperature, items)
-        theirs = _logits(teacher, _for_products(targets.prototypes), targets.temperature, items)
-        for number, (logits, teacher_logits) in enumerate(zip(own_logits, theirs, strict=True)):
-            block = slice(number * items, (number + 1) * items)
-            _to_errors(logits, teacher_logits, targets, mixes, losses[block])
-            errors, own = logits.flatten(0, 1), weights[block].reshape(-1, 1)
-            to_student[block] = ((errors @ prototypes) * own).view_as(student[block])
-            _add_product(to_prototypes, errors.T, student[block].flatten(0, 1) * own)
-        ctx.save_for_backward(to_student, to_prototypes)
-        ctx.temperature = temperature
-        return (losses * weights).sum()
+        for own, wanted, right in zip(
+            *(_blocks(x.to(dtype), count) for x in operands), strict=True
+        ):
+            loss, errors = _errors(own @ prototypes.T, wanted @ theirs.T, targets.bias, mixes)
+            losses.append(loss)
+            to_student.append(errors @ prototypes)
+            _add_product(to_prototypes, errors.flatten(0, 1).T, right.flatten(0, 1))
+            del errors  # before the next block's logits
+        ctx.save_for_backward(torch.cat(to_student) * weights[:, :, None], to_prototypes)
+        ctx.temperature, ctx.gain = temperature, gain
+        return (torch.cat(losses) * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (to_student, to_prototypes), factor = ctx.saved_tensors, upstream / ctx.temperature
-        return to_student * factor, to_prototypes.mul_(factor).to(ctx.dtype), *[None] * 5
+        to_prototypes = to_prototypes.mul_(factor / ctx.gain).to(ctx.dtype)
+        return to_student * factor, to_prototypes, *[None] * 5
 
 
-def _to_errors(
-    logits: Tensor, teacher_logits: Tensor, targets: Targets, mixes: Tensor | None, losses: Tensor
-) -> None:
-    """Fill in `losses`, and turn `logits` into their gradient: the softmax less its target."""
-    pieces = (tensor.split(_piece(logits)) for tensor in (logits, teacher_logits, losses))
-    for own, theirs, loss in zip(*pieces, strict=True):
-        wanted = targets.softmax(theirs) if mixes is None else mixes @ targets.softmax(theirs)
+@partial(compiled, varying=(0, 1))
+def _errors(
+    logits: Tensor, teacher_logits: Tensor, bias: Tensor, mixes: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return each token's loss, and its logits' gradient: the softmax less its target."""
+    losses, errors = [], torch.empty_like(logits)
+    for own, theirs, error in _pieces(logits, teacher_logits, errors):
+        wanted = (theirs + bias).softmax(dim=2)
+        if mixes is not None:
+            wanted = _mixed(wanted, mixes)
         logs = own.log_softmax(dim=2, dtype=torch.float32)
-        loss.sub_(torch.linalg.vecdot(wanted, logs))
-        own.copy_(logs.exp_().sub_(wanted))
+        losses.append(-(wanted * logs).sum(dim=2))
+        error.copy_(logs.exp_().sub_(wanted))
+    return concatenated(losses), errors
+
+
+def _mixed(softmaxes: Tensor, mixes: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # a matrix product would cut the kernel in two
+        return sum(mixes[:, n, None] * softmaxes[:, n, None] for n in range(mixes.shape[1]))  # type: ignore[return-value]
+    return mixes @ softmaxes
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
         return
-    # No loss scale has been applied yet, so the product is kept in fp16's range by hand.
-    gain = FP16_ROOM / len(right) / right.abs().max().clamp(min=1e-20)
-    right, rows = (right * gain).to(left.dtype), _piece(total)
-    for part, own in zip(total.split(rows), left.split(rows), strict=True):
-        part.addcdiv_(own @ right, gain)
-
-
-def _logits(
-    vectors: Tensor, prototypes: Tensor, temperature: float, items: int
-) -> Iterator[Tensor]:
-    """Yield `(items, tokens, prototypes)` for each block of `vectors`, all in the same memory."""
-    memory = prototypes.new_empty(min(items, len(vectors)) * vectors.shape[1], len(prototypes))
-    for start in range(0, len(vectors), items):
-        block = (vectors[start : start + items] / temperature).to(prototypes.dtype).flatten(0, 1)
-        yield torch.mm(block, prototypes.T, out=memory[: len(block)]).unflatten(
-            0, (-1, vectors.shape[1])
-        )
+    for part, own in _pieces(total, left):
+        part.add_(own @ right)
 
 
 def _for_products(prototypes: Tensor) -> Tensor:
@@ -148,9 +163,19 @@ def _for_products(prototypes: Tensor) -> Tensor:
     return prototypes.float() if is_emulated else prototypes
 
 
-def _items(tokens_each: int, prototypes: Tensor) -> int:
-    return max(1, BLOCK_BYTES // (tokens_each * len(prototypes) * prototypes.itemsize))
+def _block_count(vectors: Tensor, prototypes: Tensor) -> int:
+    size = vectors.shape[:-1].numel() * len(prototypes) * prototypes.itemsize
+    return min(len(vectors), -(-size // BLOCK_BYTES[device_kind(vectors)]))
 
 
-def _piece(tensor: Tensor) -> int:
-    return max(1, (PIECE_ON_CPU if tensor.is_cpu else PIECE_ON_GPU) // tensor.shape[1:].numel())
+def _blocks(vectors: Tensor, count: int) -> tuple[Tensor, ...]:
+    """Of nearly one size, since a last block of one row would be compiled anew."""
+    return vectors.tensor_split(count) if count else ()
+
+
+def _pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Compiled code takes them whole: it keeps no widened copy."""
+    if torch.compiler.is_compiling():
+        return [tensors]
+    rows = max(1, PIECE[device_kind(tensors[0])] // tensors[0].shape[1:].numel())
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)

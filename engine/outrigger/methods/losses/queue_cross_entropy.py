@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outrigger.methods.losses.block_sizes import device_kind
+from outrigger.runtime.compiler import compiled
+
 # Elements in a block of similarities. A CPU is fastest while the block stays in its cache, a GPU
 # with few launches.
-BLOCK = {"cpu": 1 << 19, "cuda": 1 << 24}
+BLOCK = {"cpu": 1 << 19, "gpu": 1 << 24}
 
 # exp() of anything lower is a denormal or zero, which CPUs compute many times more slowly. Beside
 # the largest term, which is 1, such a term is lost to rounding either way.
@@ -50,14 +53,19 @@ def _softmax_summary(scaled: Tensor, own: Tensor, queue: Tensor) -> tuple[Tensor
     The queue is met block by block; the running sums are rescaled whenever the maximum rises.
     """
     top = (scaled * own).sum(dim=1, keepdim=True)
-    total, weighted = torch.ones_like(top), own.clone()
-    block = BLOCK.get(queue.device.type, BLOCK["cuda"])
-    for entries in queue.split(max(1, block // len(scaled))):
-        logits = scaled @ entries.T
-        new_top = torch.maximum(top, logits.amax(dim=1, keepdim=True))
-        weights = logits.sub_(new_top).clamp_(min=LOWEST_EXPONENT).exp_()
-        shrink = (top - new_top).exp_()
-        total.mul_(shrink).add_(weights.sum(dim=1, keepdim=True))
-        weighted.mul_(shrink).addmm_(weights, entries)
-        top = new_top
+    total, weighted = torch.ones_like(top), own
+    for entries in queue.split(max(1, BLOCK[device_kind(queue)] // len(scaled))):
+        top, total, weighted = _add_block(scaled, entries, top, total, weighted)
     return (top + total.log()).squeeze(1), weighted / total
+
+
+@compiled
+def _add_block(
+    scaled: Tensor, entries: Tensor, top: Tensor, total: Tensor, weighted: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    logits = scaled @ entries.T
+    new_top = torch.maximum(top, logits.amax(dim=1, keepdim=True))
+    weights = logits.sub_(new_top).clamp_(min=LOWEST_EXPONENT).exp_()
+    shrink = (top - new_top).exp_()
+    total = total * shrink + weights.sum(dim=1, keepdim=True)
+    return new_top, total, torch.addmm(weighted * shrink, weights, entries)

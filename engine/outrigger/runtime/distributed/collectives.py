@@ -195,6 +195,22 @@ def all_sum(tensor: Tensor, scope: Scope = "job") -> Tensor:
     return total.to(tensor.device)
 
 
+def group_name(scope: Scope) -> str:
+    """For the two functional collectives, which compiled code can hold."""
+    return str((group(scope) or dist.distributed_c10d._get_default_group()).group_name)
+
+
+def traceable_all_gather(tensor: Tensor, group: str, ranks: int) -> Tensor:
+    functional = torch.ops._c10d_functional
+    gathered = functional.all_gather_into_tensor(tensor.flatten(), ranks, group)
+    return functional.wait_tensor(gathered).view(ranks, *tensor.shape)
+
+
+def traceable_all_sum(tensor: Tensor, group: str) -> Tensor:
+    functional = torch.ops._c10d_functional
+    return functional.wait_tensor(functional.all_reduce(tensor.contiguous(), "sum", group))
+
+
 def sum_to(tensor: Tensor, owner: int) -> None:
     """Leave the sum over the ranks in the owner's `tensor`."""
     dist.reduce(tensor, owner)

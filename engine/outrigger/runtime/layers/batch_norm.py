@@ -33,6 +33,11 @@ class BatchNorm(nn.Module):
         self.eps, self.momentum = original.eps, original.momentum
         self.is_frozen = getattr(original, "is_frozen", False)
         self.sync: Sync = False if self.is_frozen else sync
+        if self.sync:  # as constants, for the compiler
+            self._group, self._ranks = (
+                collectives.group_name(self.sync),
+                collectives.size(self.sync),
+            )
         self.views = 1
         """The input holds so many views, one after the other, each with statistics of its own."""
         self.recomputing = False
@@ -54,23 +59,38 @@ class BatchNorm(nn.Module):
         elif training:
             self.num_batches_tracked.add_(self.views)
         shared = training, self.momentum, self.eps
-        if training and self.sync:
+        if training and torch.compiler.is_compiling():
+            x = self._in_plain_operators(x, weight, bias)
+        elif training and self.sync:
             x = _AcrossRanks.apply(x, weight, bias, mean, var, self)
         elif training and self.views > 1:
             views = x.chunk(self.views)
             x = torch.cat([F.batch_norm(view, mean, var, weight, bias, *shared) for view in views])
-        elif training and torch.compiler.is_compiling():
-            # Given the running statistics, a compiled backward pass would keep them, and then
-            # refuse to run because the next view has moved them.
-            batch_var, batch_mean = torch.var_mean(x.detach().float(), [0, *range(2, x.ndim)])
-            mean.lerp_(batch_mean, self.momentum)
-            var.lerp_(batch_var, self.momentum)
-            x = F.batch_norm(x, None, None, weight, bias, *shared)
         else:
             x = F.batch_norm(x, mean, var, weight, bias, *shared)
         for child in self.children():
             x = child(x)
         return x
+
+    def _in_plain_operators(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        """For the compiler to fuse with the layers around it, and to differentiate."""
+        views, wide = x.unflatten(0, (self.views, -1)).float(), (-1, *[1] * (x.ndim - 2))
+        variances, means = torch.var_mean(views, [1, *range(3, views.ndim)], correction=0)
+        count = views[0].numel() // x.shape[1]
+        if self.sync:
+            means, variances = _PooledStatistics.apply(means, variances, self._group, self._ranks)
+            count *= self._ranks
+        for mean, var in zip(means.detach(), variances.detach(), strict=True):
+            self.running_mean.lerp_(mean, self.momentum)
+            self.running_var.lerp_(var * (count / (count - 1)), self.momentum)
+        gains = (variances + self.eps).rsqrt() * (1 if weight is None else weight)
+        y = (views - means.view(self.views, 1, *wide)) * gains.view(self.views, 1, *wide)
+        return (y if bias is None else y + bias.view(wide)).flatten(0, 1).to(x.dtype)
+
+
+def spans_ranks(module: nn.Module) -> bool:
+    """Whether it holds a SyncBN layer, and so a collective."""
+    return any(isinstance(layer, BatchNorm) and layer.sync for layer in module.modules())
 
 
 def replace_norms(module: nn.Module, sync: Sync) -> None:
@@ -98,6 +118,30 @@ def recomputing(norms: list[BatchNorm]) -> Iterator[None]:
     finally:
         for norm in norms:
             norm.__dict__["recomputing"] = False
+
+
+class _PooledStatistics(torch.autograd.Function):
+    """From each rank's means and variances, `(views, C)`, to those of all ranks.
+
+    Its collectives have the shapes of `_AcrossRanks`', so a rank that cannot compile can join in.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, means: Tensor, variances: Tensor, group: str, ranks: int
+    ) -> tuple[Tensor, Tensor]:
+        own = torch.stack([means, variances], dim=1)
+        gathered = collectives.traceable_all_gather(own, group, ranks)
+        between, pooled = torch.var_mean(gathered[:, :, 0], dim=0, correction=0)
+        ctx.save_for_backward(means - pooled)
+        ctx.group, ctx.ranks = group, ranks
+        return pooled, gathered[:, :, 1].mean(dim=0) + between
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        totals = collectives.traceable_all_sum(torch.stack(upstream, dim=1), ctx.group)
+        to_means, to_variances = (totals / ctx.ranks).unbind(1)
+        return to_means + 2 * ctx.saved_tensors[0] * to_variances, to_variances, None, None
 
 
 class _AcrossRanks(torch.autograd.Function):

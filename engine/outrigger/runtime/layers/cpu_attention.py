@@ -1,41 +1,20 @@
 """Attention's backward pass in bf16 on a CPU, where PyTorch's fused one is up to 5 times slower."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 BLOCK = 1 << 20
 """Attention weights that are held at once, so that they stay in the cache."""
 
 
-def use_own_backward(attention: nn.Module) -> None:
-    attention.forward = partial(_forward, attention)
-
-
-def _forward(attention: nn.Module, x: Tensor, *more: Any, **named: Any) -> Any:
-    forward = partial(type(attention).forward, attention, x, *more, **named)
-    if x.dtype != torch.bfloat16 or not x.requires_grad or torch.compiler.is_compiling():
-        return forward()
-    with _Detour():
-        return forward()
-
-
-class _Detour(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        is_plain = len(args) == 3 and all(
-            v is None or v is False or (isinstance(v, float) and not v) for v in kwargs.values()
-        )
-        if func is F.scaled_dot_product_attention and is_plain and args[0].is_cpu:
-            return _Attention.apply(*args)
-        return func(*args, **kwargs)
+def attention(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> Tensor:
+    is_ours = query.dtype == torch.bfloat16 and query.requires_grad and not dropout_p
+    if is_ours and not torch.compiler.is_compiling():
+        return _Attention.apply(query, key, value)
+    return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p)
 
 
 class _Attention(torch.autograd.Function):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from outrigger.runtime.layers.cpu_attention import use_own_backward
+from outrigger.models.packed_blocks import PackedBlock, PackedEvaBlock
+from outrigger.runtime.layers.cpu_attention import attention
 
 _HAS_BF16 = torch.cpu._is_avx512_bf16_supported()  # asked once, since the compiler cannot trace it
 
@@ -20,8 +21,6 @@ def is_native(dtype: torch.dtype) -> bool:
 
 
 def use_cpu_layers(network: nn.Module) -> None:
-    from timm.layers import Attention
-    from timm.models.eva import EvaAttention
     from timm.models.swin_transformer import SwinTransformerBlock
 
     for module in network.modules():
@@ -29,8 +28,8 @@ def use_cpu_layers(network: nn.Module) -> None:
             module.__class__ = _Linear
         elif type(module) is nn.Conv2d:
             module.__class__ = _Conv2d
-        elif _HAS_BF16 and isinstance(module, Attention | EvaAttention):
-            use_own_backward(module)
+        elif _HAS_BF16 and isinstance(module, PackedBlock | PackedEvaBlock):
+            module.attend = attention
         elif isinstance(module, SwinTransformerBlock) and module.attn_mask is not None:
             # timm masks with -100, whose exponential is denormal, and slow in every later product.
             module.attn_mask = module.attn_mask.sign() * 200

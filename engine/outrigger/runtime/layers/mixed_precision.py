@@ -1,4 +1,4 @@
-"""Putting a network on its device, in the run's precision, and choosing how it runs there."""
+"""Putting a network on its device, with our norms and in the run's precision."""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from outrigger.models.encoders import first_line
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives, devices, watchdog
-from outrigger.runtime.layers.batch_norm import BatchNorm, Sync, replace_norms
+from outrigger.runtime.layers.batch_norm import Sync, replace_norms
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
 from outrigger_data.errors import some
 
@@ -31,7 +31,8 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync, take: Take | No
     """
     device, is_first = collectives.device(), collectives.rank() == 0
     replace_norms(network, sync_bn)
-    network.encoder.register_forward_hook(watchdog.note_progress)
+    for part in (network, network.encoder):
+        part.register_forward_hook(watchdog.note_progress)
     if device.type == "cpu":
         use_cpu_layers(network)
     fuse_window_attention(network, on_gpu=device.type != "cpu")
@@ -149,34 +150,3 @@ def _try_pass(network: Network) -> str | None:
     finally:
         network.train(was_training)
     return None
-
-
-def compile_encoder(network: Network, gathers_weights: bool) -> str | None:
-    """Compile the encoder, or return why not. The heads and the loss are a small part of a step.
-
-    A collective at every layer would cut the graph into pieces with nothing to fuse.
-    """
-    if gathers_weights:
-        return "ZeRO-3 gathers its weights layer by layer; use a lower stage"
-    if any(isinstance(part, BatchNorm) and part.sync for part in network.encoder.modules()):
-        return "its BatchNorm spans ranks; use --no-sync-bn"
-    # Compiling `forward` leaves hooks outside the graph, and the tensors' names unchanged.
-    network.encoder.forward = torch.compile(network.encoder.forward, dynamic=False)
-    return None
-
-
-def join_views(network: Network, gathers_weights: bool) -> None:
-    """Let the views share one pass, where that is faster and cannot change the result.
-
-    It divides the collectives of synchronised BatchNorm and of ZeRO-3 by the number of views. For
-    an encoder whose BatchNorm is per rank it would only add copies.
-    """
-    norms = [module for module in network.modules() if isinstance(module, BatchNorm)]
-    tracking = {
-        name.rpartition(".")[0] for name, _ in network.named_buffers() if "running_" in name
-    }
-    if len(tracking) > len(norms):
-        return  # another kind of layer takes statistics over the batch, and would mix the views
-    in_encoder = [module for module in network.encoder.modules() if isinstance(module, BatchNorm)]
-    if gathers_weights or all(norm.sync or norm.is_frozen for norm in in_encoder):
-        network.per_view_norms = norms

@@ -32,7 +32,7 @@ _IN_MEMORY = "optimizer state and weights stay in GPU or CPU memory"
 _EACH_STEP = "the optimizer updates every weight at every step"
 _UNQUANTIZED = "weights and gradients keep the run's precision"
 _OWN_LOOP = "the training loop and the loader are Outrigger's"
-_LAYERS = "ZeRO-3 must gather layer by layer, or it frees weights that another view still needs"
+_LAYERS = "Outrigger chooses the leaf modules that ZeRO-3 gathers, which are the blocks"
 
 # Keys with which the update would be silently wrong: the values allowed, and the reason.
 RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -63,6 +63,7 @@ RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "quantization.subchannel.enabled": ((False,), _UNQUANTIZED),
     "zero_optimization.stage3_module_granularity_threshold": ((0,), _LAYERS),
     "zero_optimization.leaf_module": (({},), _LAYERS),
+    "zero_optimization.parameter_alignment": ((True,), "compiled kernels rely on the alignment"),
     "zero_optimization.legacy_stage1": ((False,), "DeepSpeed no longer has it"),
     "expert_parallel.enabled": ((False,), _WHOLE),
     "hybrid_engine.enabled": ((False,), _OWN_LOOP),
@@ -94,6 +95,7 @@ class Placement:
     config: dict[str, Any]
     layout: BatchLayout
     precision: str
+    compiles: bool = False
     notes: list[str] = field(default_factory=list, compare=False)
     """What was taken from the file besides the placement, and what was overridden."""
 
@@ -129,7 +131,11 @@ def place(settings: Settings, ranks: int, device: "torch.device") -> Placement:
     config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
     # DeepSpeed's own measure of throughput would stop the device twice in each micro-batch.
     config.setdefault("timers", {"throughput": {"enabled": False}})
-    return Placement(config, layout, precision, notes)
+    if at(config, "zero_optimization.stage") in (1, 2):
+        # Tensor cores need each matrix on a 16-byte boundary of the flat buffer.
+        config["zero_optimization"]["parameter_alignment"] = True
+    compiles = device.type == "cuda" if settings.compile is None else settings.compile
+    return Placement(config, layout, precision, compiles, notes)
 
 
 def check_file(settings: Settings, ranks: int, usual: str | None = None) -> dict[str, Any]:

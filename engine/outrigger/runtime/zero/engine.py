@@ -1,26 +1,20 @@
 """The student inside DeepSpeed: passes, updates, and its state by name, alike on every stage."""
 
-import copy
-import importlib
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.config import DeepSpeedConfigError
-from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from outrigger.models.network import Network
-from outrigger.models.parameter_groups import Regroup, parameter_groups
 from outrigger.runtime.distributed import collectives, watchdog
-from outrigger.runtime.layers.batch_norm import BatchNorm, Sync, recomputing
-from outrigger.runtime.layers.mixed_precision import join_views, prepare
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.layers.batch_norm import BatchNorm, recomputing
+from outrigger.runtime.zero.deepspeed_setup import refusals
+from outrigger.runtime.zero.handover import Handover
+from outrigger.runtime.zero.leaf_modules import align_gathered, gather_by_block
 from outrigger.runtime.zero.lockstep import keep_in_lockstep
 from outrigger.runtime.zero.optimizers import OPTIMIZERS, Hyperparameters, squared_norms
 from outrigger.runtime.zero.overflow import wait_once_for_overflow
@@ -32,8 +26,6 @@ from outrigger.runtime.zero.partitions import (
     own_shard,
 )
 from outrigger.runtime.zero.unused_parameters import OrderedReduction, UnusedParameters
-from outrigger.settings.deepspeed_files import ConfigRefused
-from outrigger.settings.definitions import Settings
 from outrigger_data.errors import UserError
 
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -49,28 +41,14 @@ class Update:
 
 
 class Engine:
-    def __init__(
-        self, student: Network, settings: Settings, placement: Placement, regroup: Regroup
-    ) -> None:
-        self.student, self.placement = student, placement
-        # Before any parameter is partitioned, since their shapes decide.
-        by_name = dict(
-            zip(
-                _trained(student),
-                parameter_groups(student, settings, regroup).values(),
-                strict=True,
-            )
-        )
-        config = copy.deepcopy(placement.config)
-        self._constants: dict[str, Tensor] = {}
-        with _refusals(settings.ds_config):
-            _adapt_to_the_cpu()
-            _import_muon_uncompiled()
-            exact = self._hand_over(config, settings.sync_bn and settings.sync_bn_scope)
-        join_views(student, gathers_weights=placement.stage == 3)
+    def __init__(self, handover: Handover, blocks: list[nn.Module]) -> None:
+        """`blocks` are what ZeRO-3 gathers at once."""
+        student, settings, placement = handover.student, handover.settings, handover.placement
+        self.student, self.placement, self._constants = student, placement, handover.constants
+        config = handover.config
         self._norms = [module for module in student.modules() if isinstance(module, BatchNorm)]
         self._parameters = dict(student.named_parameters(remove_duplicate=False))
-        groups = {self._parameters[name]: group for name, group in by_name.items()}
+        groups = {self._parameters[name]: group for name, group in handover.groups.items()}
         trained = list(groups)
         self.optimizer = OPTIMIZERS[settings.optimizer](trained)
         if settings.clip_grad and len({group.clipped_with for group in groups.values()}) > 1:
@@ -78,17 +56,21 @@ class Engine:
             self.optimizer.clip_each, config["gradient_clipping"] = settings.clip_grad, 0.0
             if placement.stage == 3:
                 config["zero_optimization"]["sub_group_size"] = ONE_SUB_GROUP
-        with _refusals(settings.ds_config):
+        if placement.stage == 3:
+            gather_by_block(student, blocks)
+        with refusals(settings.ds_config):
             self.deepspeed = deepspeed.initialize(
                 model=student, optimizer=self.optimizer, config=config
             )[0]
+        if placement.stage == 3 and placement.compiles and collectives.world_size() == 1:
+            align_gathered(self.deepspeed)
 
         self._located = locate(self.deepspeed, trained)
         self._groups = {fragment: groups[p] for p, fragment in self._located.items()}
         self.fragments = {
             n: self._located[p] for n, p in self._parameters.items() if p.requires_grad
         }
-        self._set_masters(exact)
+        self._set_masters(handover.exact)
         self._unused = UnusedParameters(self._located, self.optimizer)
         self._check_gradients = keep_in_lockstep(student, gathers_weights=placement.stage == 3)
         self._reduction = _order_reduction(self.deepspeed, student) if placement.stage < 3 else None
@@ -106,34 +88,6 @@ class Engine:
             self._move_scale = wrapper._update_scale
             wrapper._update_scale = lambda *args, **kwargs: None
         wait_once_for_overflow(wrapper, placement)
-
-    def _hand_over(self, config: dict[str, Any], sync_bn: Sync) -> dict[str, Tensor]:
-        """Put the student on the device. Stage 3 partitions each parameter as it arrives.
-
-        Return, on the host, the fp32 values of those that train: in stage 3, this rank's shards.
-        """
-        exact, trained, first = dict[str, Tensor](), set(_trained(self.student)), list[Any]()
-        parameters = {name for name, _ in self.student.named_parameters()}
-        is_partitioned = self.placement.stage == 3
-
-        def take(names: list[str], whole: Tensor) -> None:
-            if names[0] in trained:
-                kept = own_shard(whole) if is_partitioned else whole
-                exact[names[0]] = kept.to("cpu", copy=is_partitioned)
-            else:
-                self._constants |= dict.fromkeys(names, whole.to("cpu", copy=True))
-            if is_partitioned and names[0] in parameters:
-                parameter = self.student.get_parameter(names[0])
-                if first:
-                    first[0].convert_to_zero_parameters(param_list=[parameter])
-                else:
-                    first.append(parameter)
-                    deepspeed.init_distributed()
-                    alone = torch.nn.ParameterList([parameter])
-                    deepspeed.zero.Init(alone, config_dict_or_path=config, dtype=parameter.dtype)
-
-        prepare(self.student, self.placement.dtype, sync_bn, take)
-        return exact
 
     def _set_masters(self, originals: dict[str, Tensor]) -> None:
         """Give the masters the unrounded weights: DeepSpeed makes them from the rounded ones."""
@@ -280,37 +234,3 @@ def _order_reduction(engine: Any, student: Network) -> OrderedReduction:
     if not {norm.weight for norm in synced} <= set(early):
         return OrderedReduction(engine, [], early + list(trained.values()), has_syncbn=True)
     return OrderedReduction(engine, early, list(trained.values()), bool(synced))
-
-
-def _trained(student: Network) -> list[str]:
-    return [name for name, parameter in student.named_parameters() if parameter.requires_grad]
-
-
-def _import_muon_uncompiled() -> None:
-    """Every engine imports this optimizer, whose decorators take 2 s to import the compiler."""
-    compiler = importlib.import_module("deepspeed.runtime.compiler")
-    usual, vars(compiler)["compile"] = compiler.compile, lambda: compiler.dummy_decorator
-    try:
-        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    finally:
-        vars(compiler)["compile"] = usual
-
-
-def _adapt_to_the_cpu() -> None:
-    if collectives.device().type == "cpu":
-        # It would spend half a minute compiling an all-reduce that serves only inference.
-        vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
-        # PyTorch emulates fp16 on any CPU, so the real fp16 engine can run.
-        get_accelerator().is_fp16_supported = lambda: True
-
-
-@contextmanager
-def _refusals(file: str) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise ConfigRefused(f"DeepSpeed refuses {key} in {file}: {problem['msg']}") from error
-    except (AssertionError, ValueError, NotImplementedError, DeepSpeedConfigError) as error:
-        raise ConfigRefused(f"DeepSpeed refuses {file}: {error}") from error

@@ -13,8 +13,10 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
+from outrigger.models.network import Network
+from outrigger.runtime import compiler
 from outrigger.runtime.distributed import collectives
-from outrigger.runtime.layers.batch_norm import BatchNorm
+from outrigger.runtime.layers.batch_norm import BatchNorm, spans_ranks
 from outrigger.runtime.zero.unused_parameters import will_get_gradient
 from outrigger_data.errors import UserError
 
@@ -22,7 +24,7 @@ END = "the end of the pass"
 
 
 class Lockstep:
-    def __init__(self, network: nn.Module, layers: Mapping[str, nn.Module], remedy: str) -> None:
+    def __init__(self, network: Network, layers: Mapping[str, nn.Module], remedy: str) -> None:
         self._remedy = remedy
         self._path: list[str] = []
         self._place: int | None = None
@@ -30,8 +32,12 @@ class Lockstep:
         self._is_agreed = False
         self._used: list[bool] | None = None
         self._trained = {n: p for n, p in network.named_parameters() if p.requires_grad}
+        self._is_compiled = False
+        blocks = [one for one in network.modules() if compiler.is_compiled(one)]
+        inner = {layer for block in blocks for layer in block.modules() if layer is not block}
         for name, layer in layers.items():  # ahead of DeepSpeed's hooks, which gather
-            layer.register_forward_pre_hook(partial(self._enter, name), prepend=True)
+            enter = self._enter_within_block if layer in inner else self._enter
+            layer.register_forward_pre_hook(partial(enter, name), prepend=True)
         network.register_forward_pre_hook(self._begin, prepend=True)
         network.register_forward_hook(self._end, prepend=True)
 
@@ -49,10 +55,17 @@ class Lockstep:
 
     def _begin(self, *_: object) -> None:
         self._place = 0
+        if self._is_compiled != compiler.is_on():  # which all ranks change together
+            self._is_compiled, self._is_agreed, self._path = compiler.is_on(), False, []
 
     def _end(self, *_: object) -> None:
         self._enter(END)
         self._place, self._is_agreed = None, True
+
+    def _enter_within_block(self, name: str, *_: object) -> None:
+        """A block that compiles has one path."""
+        if not (torch.compiler.is_compiling() or self._is_compiled):
+            self._enter(name)
 
     def _enter(self, name: str, *_: object) -> None:
         if self._place is None:
@@ -74,13 +87,16 @@ class Lockstep:
         )
 
 
-def keep_in_lockstep(network: nn.Module, gathers_weights: bool) -> Callable[[], None]:
+def keep_in_lockstep(network: Network, gathers_weights: bool) -> Callable[[], None]:
     """Watch `network` if it needs that. Return what to call at the start of a backward pass."""
     layers = {name: layer for name, layer in network.named_modules() if name}
     if gathers_weights and collectives.world_size() > 1:
         remedy = "ZeRO-3 needs that, so use --ds-config zero2"
         return Lockstep(network, layers, remedy).check_gradients
-    norms = {name: one for name, one in layers.items() if isinstance(one, BatchNorm) and one.sync}
-    if any(name.startswith("encoder.") for name in norms):
+    if spans_ranks(network.encoder):
+        units = {
+            n: m for n, m in layers.items() if isinstance(m, BatchNorm) or compiler.is_compiled(m)
+        }
+        norms = {name: unit for name, unit in units.items() if spans_ranks(unit)}
         Lockstep(network, norms, "its BatchNorm needs that to span ranks, so use --no-sync-bn")
     return lambda: None

@@ -17,7 +17,6 @@ from outrigger.evaluation.knn import knn_accuracy
 from outrigger.evaluation.labels import labelled_classes, match_classes, match_mask_classes
 from outrigger.methods.base import Method
 from outrigger.methods.schedules import Length
-from outrigger.models.feature_maps import offer_feature_maps
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.datasets import open_on_ranks
 from outrigger.runtime.layers.mixed_precision import DTYPES, prepare
@@ -77,7 +76,7 @@ class KnnMonitor:
         }
         self.network = copy.deepcopy(scored, heads | blanks).requires_grad_(False).eval()
         if val.has_masks:
-            offer_feature_maps(self.network.encoder, self.network.spec)
+            self.network.backbone.map_width(self.network.spec)
         on_cpu = collectives.device().type == "cpu"  # where half precision is seldom faster
         prepare(self.network, DTYPES["fp32" if on_cpu else self.settings.precision], sync_bn=False)
         self.network.cpu()

@@ -19,6 +19,7 @@ from outrigger_data.shards.shard_sets import union
 log = logging.getLogger(__name__)
 
 NORMS = {False: "per rank", "host": "within each host", "job": "over all ranks"}
+COMPILED = "by block, in a first step that may take minutes; --no-compile starts at once"
 
 
 def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor | None) -> None:
@@ -43,6 +44,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         "optimizer": _describe_optimizer(settings),
         "DeepSpeed": f"ZeRO-{placement.stage}{' with offload' * placement.offloads}, "
         f"{placement.precision}, BatchNorm {NORMS[settings.sync_bn and settings.sync_bn_scope]}",
+        **({"compiled": COMPILED} if placement.compiles else {}),
         **({"its file": "; ".join(placement.notes)} if placement.notes else {}),
         # A missing hostfile is only a warning to the launcher, so say where the job really runs.
         "ranks": ", ".join(f"{len(ranks)} on {host}" for host, ranks in collectives.ranks_by_host())
@@ -68,9 +70,6 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
             size,
             settings.batch_size,
         )
-    for network, reason in trainer.not_compiled.items():
-        if reason:
-            log.warning("the %s is not compiled, since %s", network, reason)
     if getattr(settings, "warmup_epochs", 0) >= length.epochs:
         log.warning("the run ends inside its warm-up; lower --warmup-epochs")
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from outrigger.models.backbone import Backbone
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import build_encoder
-from outrigger.models.feature_maps import offer_feature_maps, pooled_and_map
 from outrigger_data.errors import UserError
 from support.small_runs import register_models
 
@@ -35,8 +35,8 @@ def test_the_map_is_the_last_one_and_the_pooled_features_are_unchanged(
     module, height = encoder.module.eval(), encoder.spec.cropsize
     pixels = torch.randn(2, 3, height, height * shape[1] // shape[0])
     expected, keys = module(pixels), module.state_dict().keys()
-    assert offer_feature_maps(module, encoder.spec) == shape[2]
-    pooled, cells = pooled_and_map(module, pixels)
+    assert Backbone(module).map_width(encoder.spec) == shape[2]
+    pooled, cells = Backbone(module).pooled_and_map(pixels)
     assert cells.shape == (2, *shape) and module.state_dict().keys() == keys
     assert torch.equal(pooled, expected) and torch.equal(module(pixels), expected)
     if is_averaged:
@@ -47,23 +47,22 @@ def test_the_map_is_the_last_one_and_the_pooled_features_are_unchanged(
 def test_a_vits_cells_lie_where_their_patches_do():
     encoder = build_encoder("test_vit2", 64, extra_sizes=[96])
     encoder.module.blocks = nn.Identity()
-    offer_feature_maps(encoder.module.eval(), encoder.spec)
     pixels = torch.zeros(2, 3, 64, 96)
     pixels[1, :, 16:32, 64:80] = 1
-    blank, marked = pooled_and_map(encoder.module, pixels)[1]
+    blank, marked = Backbone(encoder.module.eval()).pooled_and_map(pixels)[1]
     assert (blank != marked).any(dim=2).nonzero().tolist() == [[1, 4]]
 
 
 def test_a_plug_ins_map_is_the_one_that_it_pools_and_looking_changes_no_statistics():
     layers = nn.Conv2d(3, 5, 3, 2), nn.BatchNorm2d(5), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     module = nn.Sequential(*layers)
-    assert offer_feature_maps(module, EncoderSpec("mine", 9)) == 5
+    assert Backbone(module).map_width(EncoderSpec("mine", 9)) == 5
     assert layers[1].training and layers[1].num_batches_tracked == 0
-    assert pooled_and_map(module, torch.randn(2, 3, 9, 9))[1].shape == (2, 4, 4, 5)
+    assert Backbone(module).pooled_and_map(torch.randn(2, 3, 9, 9))[1].shape == (2, 4, 4, 5)
 
 
 @pytest.mark.parametrize("arch", ["pit_ti_224", "coat_tiny"])
 def test_an_encoder_that_ends_in_no_grid_is_refused(arch):
     encoder = build_encoder(arch, 224)
     with pytest.raises(UserError, match=f"{arch} gives no feature map"):
-        offer_feature_maps(encoder.module, encoder.spec)
+        Backbone(encoder.module).map_width(encoder.spec)

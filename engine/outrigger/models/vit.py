@@ -1,0 +1,175 @@
+"""The backbone of timm's ViTs: class and patch tokens of crops of several sizes, in one pass."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from timm.layers import DropPath
+from timm.models import Eva, VisionTransformer
+from torch import Tensor, nn
+
+from outrigger.models.architectures import create, resolve
+from outrigger.models.backbone import Backbone, concatenated
+from outrigger.models.cheap_activations import mark_cheap_layers, not_keeping_cheap_outputs
+from outrigger.models.encoder_spec import EncoderSpec
+from outrigger.models.packed_blocks import Packing, pack_blocks
+from outrigger.models.stochastic_depth import Drop, Shapes, drop_a_share, drop_by_chance
+
+Masking = tuple[Tensor, Tensor]
+"""Masks, `(crops, patches)`, and the token that replaces the patches which they mark."""
+
+
+def is_vit(module: nn.Module) -> bool:
+    return isinstance(module, VisionTransformer | Eva)
+
+
+def patch_size(arch: str, model_args: dict[str, Any] | None = None) -> int | None:
+    """Return the pixels from one patch to the next, or None if `arch` is not a ViT of timm's."""
+    spec = EncoderSpec(arch, 224, model_args=model_args or {})
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        module = create(resolve(spec), spec)
+    return VitBackbone(module).patch_size if is_vit(module) else None
+
+
+class VitBackbone(Backbone):
+    """A ViT with blocks or a forward pass of its own is called as it is, once for each size."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        vit, self._drop_path, self._is_lean = self.module, 0.0, False
+        stock = VisionTransformer if isinstance(vit, VisionTransformer) else Eva
+        own = {
+            name
+            for name in ("forward", "forward_features", "forward_head", "pool")
+            if getattr(getattr(vit, name), "__func__", None) is not getattr(stock, name)
+        }
+        drops_patches = not isinstance(vit.patch_drop, nn.Identity | None)
+        is_stock = not (own & {"forward", "forward_features"} or drops_patches)
+        self._packs = is_stock and pack_blocks(self.blocks())
+        self._has_class_token = vit.cls_token is not None and vit.attn_pool is None
+        self._pools_class_token = self._has_class_token and vit.global_pool == "token" and not own
+
+    @property
+    def patch_size(self) -> int:
+        return int(self.module.patch_embed.feat_ratio())
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.module.blocks.children())
+
+    def set_drop_path(self, rate: float) -> None:
+        """Give each residual branch of every block the same `rate`, as DINOv2 does."""
+        self._drop_path = rate
+        for block in self.blocks() if rate and not self._packs else ():
+            for name in [name for name, _ in block.named_children() if "drop_path" in name]:
+                setattr(block, name, DropPath(rate))
+
+    def recompute_cheap_activations(self) -> None:
+        self._is_lean = True
+        mark_cheap_layers(self.module.blocks)
+
+    def pooled(self, crops: Sequence[Tensor]) -> Tensor:
+        if not (self._packs and self._pools_class_token):
+            return super().pooled(crops)
+        with self._saving():
+            return self.module.forward_head(self._read(crops, None, None)[:, None])
+
+    def tokens(
+        self, crops: Sequence[Tensor], places: Tensor, masking: Masking | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return all class tokens and the patch tokens at `places`, after the last norm.
+
+        `masking` and `places` are of the first batch of crops. A place counts through the patches
+        of one crop after another. Without a class token, the pooled features stand in for it.
+        """
+        vit = self.module
+        with self._saving():
+            if self._packs and self._has_class_token:
+                read = vit.fc_norm(self._read(crops, places, masking))  # this or `norm` is a norm
+                return read.split([len(read) - len(places), len(places)])  # type: ignore[no-any-return]
+            sizes = self._all_tokens(crops, masking)
+        normed = [vit.fc_norm(tokens) for tokens in sizes]
+        classes = [
+            own[:, 0] if self._has_class_token else vit.forward_head(tokens)
+            for own, tokens in zip(normed, sizes, strict=True)
+        ]
+        at = self._tokens_at(places, normed[0].shape[1])
+        return torch.cat(classes), normed[0].flatten(0, 1).index_select(0, at)
+
+    def _saving(self) -> AbstractContextManager[Any]:
+        return not_keeping_cheap_outputs() if self._is_lean else nullcontext()
+
+    def _read(
+        self, crops: Sequence[Tensor], places: Tensor | None, masking: Masking | None
+    ) -> Tensor:
+        """Return the class tokens and then those at `places`. The last block computes no others."""
+        x, packings = self._embedded(crops, masking)
+        *blocks, last = self.blocks()
+        for block, packing in zip(blocks, packings, strict=False):
+            x = block(x, packing=packing)
+        read, start = [], 0
+        for count, length in (shapes := packings[-1].shapes):
+            read.append(
+                torch.arange(start, start := start + count * length, length, device=x.device)
+            )
+        if places is not None:
+            read.append(self._tokens_at(places, shapes[0][1]))
+        packing = packings[-1]._replace(reads_patches=places is not None)
+        return self.module.norm(last(x, packing=packing, read=concatenated(read)))
+
+    def _all_tokens(self, crops: Sequence[Tensor], masking: Masking | None) -> list[Tensor]:
+        """Return `(crops, tokens, width)` for each size, as timm's `forward_features` does."""
+        vit = self.module
+        if not self._packs:
+            with vit.patch_embed.register_forward_hook(lambda *call: _masked(call[2], masking)):
+                first = vit.forward_features(crops[0])
+            return [first, *map(vit.forward_features, crops[1:])]
+        x, packings = self._embedded(crops, masking)
+        for block, packing in zip(self.blocks(), packings, strict=True):
+            x = block(x, packing=packing)
+        sizes = vit.norm(x).split([count * length for count, length in packings[0].shapes])
+        return [
+            own.unflatten(0, shape) for own, shape in zip(sizes, packings[0].shapes, strict=True)
+        ]
+
+    def _embedded(
+        self, crops: Sequence[Tensor], masking: Masking | None
+    ) -> tuple[Tensor, list[Packing]]:
+        """Return the packed tokens that enter the first block, and how each block takes them."""
+        vit, sizes, ropes = self.module, [], []
+        for number, pixels in enumerate(crops):
+            patches = _masked(vit.patch_embed(pixels), None if number else masking)
+            tokens = vit._pos_embed(patches)
+            tokens, rope = tokens if isinstance(vit, Eva) else (tokens, None)
+            sizes.append(tokens)
+            ropes.append(rope)
+        shapes = tuple((len(tokens), tokens.shape[1]) for tokens in sizes)
+        x = vit.norm_pre(concatenated([tokens.flatten(0, 1) for tokens in sizes]))
+        drops, by_block = self._drops(shapes, x), getattr(vit, "rope_mixed", False)
+        return x, [
+            Packing(
+                shapes,
+                tuple(rope[number] if by_block else rope for rope in ropes),
+                tuple(drops[2 * number : 2 * number + 2]),
+            )
+            for number in range(len(drops) // 2)
+        ]
+
+    def _drops(self, shapes: Shapes, x: Tensor) -> Sequence[Drop | None]:
+        blocks: list[Any] = self.blocks()
+        if self._drop_path and self.module.training:
+            return drop_a_share(self._drop_path, 2 * len(blocks), shapes, x.device)
+        layers = [layer for block in blocks for layer in (block.drop_path1, block.drop_path2)]
+        return [drop_by_chance(layer, shapes, x) for layer in layers]
+
+    def _tokens_at(self, places: Tensor, length: int) -> Tensor:
+        """Class and register tokens come before each crop's patches."""
+        prefix = self.module.num_prefix_tokens
+        return places + prefix * (places // (length - prefix) + 1)
+
+
+def _masked(patches: Tensor, masking: Masking | None) -> Tensor:
+    if masking is None:
+        return patches
+    masks, token = masking
+    return torch.where(masks.view(*patches.shape[:-1], 1), token, patches)

@@ -1,0 +1,170 @@
+"""`torch.compile` for blocks, heads and losses, each compared with its eager form at first use.
+
+If one differs or cannot be compiled, on any rank, all ranks go on in eager mode.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from outrigger.models.encoders import first_line
+from outrigger.runtime.compile_check import Pass, difference
+from outrigger.runtime.distributed import collectives, watchdog
+
+log = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+WATCHED_STEPS = 4
+"""For so long the ranks compare notes after each step. By then nothing should compile."""
+
+# Dropout then draws what it draws in eager mode, so the two can be compared and exchanged.
+INDUCTOR = {"fallback_random": True}
+# Blocks of one class share their code, and each of their shapes counts as a recompilation.
+DYNAMO = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+
+CANNOT = "cannot be compiled"
+
+_active: "Compiler | None" = None
+
+
+def compiled(function: F, varying: Sequence[int | str] = (), in_lockstep: bool = False) -> F:
+    """Return `function`, to be compiled within `Compiler.step`. It may be a module's `forward`.
+
+    `varying` are the arguments, by position or name, whose first axis changes from call to call.
+    `in_lockstep` says that all ranks call it together, and that collectives depend on its mode.
+    """
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _active is None:
+            return function(*args, **kwargs)
+        return _active.call(function, varying, in_lockstep, args, kwargs)
+
+    vars(call)["is_compiled"] = True
+    return cast(F, call)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module.forward, "is_compiled")
+
+
+def is_on() -> bool:
+    """Whether this is a step of a run that compiles, and has not fallen back."""
+    return _active is not None and _active.is_on
+
+
+class Compiler:
+    def __init__(self, is_on: bool) -> None:
+        self.is_on = is_on
+        self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
+        self._agrees: dict[Any, bool] = {}
+        self._problem: str | None = None
+        self._graphs: list[int] = []
+        """How many there were after each of the first steps."""
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Every rank takes each step within this."""
+        global _active
+        if not self.is_on:
+            yield
+            return
+        _tell_the_watchdog()
+        _active = self
+        try:
+            with torch._dynamo.config.patch(DYNAMO), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"torch\._(inductor|dynamo|functorch)")
+                yield
+        finally:
+            _active = None
+        if len(self._graphs) < WATCHED_STEPS:
+            self._graphs.append(graphs_compiled())
+            if len(set(self._graphs)) == WATCHED_STEPS:
+                self._problem = self._problem or "something compiles anew at every step"
+            self._settle()
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        varying: Sequence[int | str],
+        in_lockstep: bool,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        if not self.is_on:
+            return function(*args, **kwargs)
+        if function not in self._functions:
+            self._functions[function] = torch.compile(
+                function, fullgraph=True, dynamic=False, options=INDUCTOR
+            )
+        fused = partial(_with_varying_rows, self._functions[function], varying)
+        module = args[0] if isinstance(args[0], nn.Module) else None
+        shapes = (x.shape[1:] for x in args if isinstance(x, Tensor))
+        use = function, module, torch.is_grad_enabled(), *shapes
+        if use not in self._agrees:
+            problem = _compare(function, fused, Pass(module, args, kwargs))
+            self._agrees[use], self._problem = not problem, self._problem or problem
+            watchdog.note_progress()
+            if in_lockstep:
+                self._settle()
+        return (fused if self.is_on and self._agrees[use] else function)(*args, **kwargs)
+
+    def _settle(self) -> None:
+        """A collective."""
+        if not (self.is_on and collectives.all_sum(torch.tensor([float(bool(self._problem))]))):
+            return
+        problems = collectives.all_gather_objects(self._problem)
+        # A rank that cannot compile also spoils the others' comparison of a block with SyncBN.
+        ranks = [rank for rank, problem in enumerate(problems) if problem]
+        rank = min(ranks, key=lambda rank: CANNOT not in str(problems[rank]))
+        self.is_on = False
+        if collectives.rank() == 0:
+            where = "" if len(set(problems)) == 1 else f" on {collectives.name(rank)}"
+            log.warning("training runs eagerly, without torch.compile: %s%s", problems[rank], where)
+
+
+def graphs_compiled() -> int:
+    """In this process, so far."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def _with_varying_rows(
+    function: Callable[..., Any], varying: Sequence[int | str], /, *args: Any, **kwargs: Any
+) -> Any:
+    for key in varying:
+        for tensor in tree_leaves(args[key] if isinstance(key, int) else kwargs.get(key, ())):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return function(*args, **kwargs)
+
+
+def _compare(eager: Callable[..., Any], fused: Callable[..., Any], trial: Pass) -> str | None:
+    """Return what is wrong with the compiled form, if anything."""
+    name = type(trial.module).__name__ if trial.module is not None else eager.__name__.strip("_")
+    expected = trial.run(eager)
+    try:
+        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            found = trial.run(fused)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.debug("compiling %s failed", name, exc_info=True)
+        trial.run(eager)  # the ranks on which it did compile are waiting in its collectives
+        cause = getattr(error, "inner_exception", error)
+        return f"{name} {CANNOT} ({first_line(cause)})"
+    gap = difference(found, expected)
+    return gap and f"compiled, {name} gives {gap}"
+
+
+def _tell_the_watchdog() -> None:
+    handler = torch._dynamo.callback_handler
+    if watchdog.begin_compiling not in handler.start_callbacks:
+        handler.register_start_callback(watchdog.begin_compiling)
+        handler.register_end_callback(watchdog.end_compiling)
