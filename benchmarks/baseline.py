@@ -20,12 +20,19 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from outrigger.data.views import View
 from outrigger.methods.base import Method
+from outrigger.models.encoder_spec import EncoderSpec
 
 
 def from_all_ranks(keys: Tensor) -> Tensor:
     parts = [torch.empty_like(keys) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, keys)
     return torch.cat(parts)
+
+
+def normalised(views: Sequence[Tensor], spec: EncoderSpec) -> list[Tensor]:
+    """Outrigger's uint8 views, as the baseline's loader would give them."""
+    mean, std = (torch.tensor(values, device=views[0].device) for values in (spec.mean, spec.std))
+    return [((view / 255 - mean) / std).permute(0, 3, 1, 2).contiguous() for view in views]
 
 
 class Model(nn.Module):
@@ -118,14 +125,19 @@ class Lars(torch.optim.SGD):
 
 
 class Baseline:
-    """Trains a copy of the method's networks, at a constant rate. Make it before the `Trainer`."""
+    """Trains a copy of the method's networks, at a constant rate."""
 
-    def __init__(self, method: Method[Any], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, method: Method[Any], dtype: torch.dtype, device: torch.device, compiles: bool
+    ) -> None:
         settings, self.device = method.settings, device
         kind = {"mocov3": MoCoV3, "semcl": SemCL, "seed": Seed}[settings.method]
         self.model = kind(method, dtype).to(device, memory_format=torch.contiguous_format)
         if settings.sync_bn and dist.get_world_size() > 1:
             self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
+        if compiles:
+            for network in (self.model.student, self.model.teacher):
+                network.compile(dynamic=False)
         self.parallel = DistributedDataParallel(self.model, broadcast_buffers=False)
         self.scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 

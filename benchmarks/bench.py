@@ -10,21 +10,24 @@ import argparse
 import os
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
 from photos import choose_photos, write_photos
+from runs import Plan
 from timing import say
 
 from outrigger.data.views import prepare_worker
 from outrigger.runtime.distributed import devices, job, launcher, logs
+from training import CASES, CONTENDERS, measure_training
 
 PARTS = {
     "start": "a one-step run beside the imports, and the answer to a mistyped flag",
     "loader": "the loader's CPU time, beside PIL, lightly and DALI",
     "training": "each method beside plain PyTorch, and its FLOP/s",
+    "dinov2": "DINOv2 on the CPU, beside lightly-train if --rival names it",
+    "counts": "a step's kernel launches and calculated time on a GPU",
     "zero": "time and model state for each stage, on two ranks",
     "update": "LARS, the teacher's update and a save, for ResNet-50",
 }
@@ -42,8 +45,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, help="for every case, over all ranks")
     parser.add_argument("--cropsize", type=int, default=224, help="for training; default: 224")
     parser.add_argument("--precision", choices=("auto", "fp16", "bf16", "fp32"), default="auto")
-    parser.add_argument("--method", choices=("mocov3", "semcl", "seed"), help="train only this one")
-    parser.add_argument("--compile", action="store_true", help="for Outrigger alone")
+    parser.add_argument("--cases", nargs="+", choices=CASES, help="for training; default: all")
+    parser.add_argument(
+        "--contenders",
+        nargs="+",
+        choices=CONTENDERS,
+        help="for training; default: all on a GPU, and the two that do not compile on a CPU",
+    )
+    parser.add_argument("--rival", metavar="PYTHON", help="one that has lightly-train")
     parser.add_argument("--as-rank", nargs=2, help=argparse.SUPPRESS)  # its folder and its parts
     arguments = parser.parse_args()
     if unknown := [part for part in arguments.parts if part not in PARTS]:
@@ -57,23 +66,21 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def as_rank(arguments: argparse.Namespace) -> None:
-    # These import DeepSpeed, which must wait until the rank has joined.
-    from overheads import measure_update_and_save, measure_zero
-    from runs import Plan
+def plan_in(folder: Path, arguments: argparse.Namespace) -> Plan:
+    photos = choose_photos(arguments.photos or folder / "photos")
+    settings = {name: getattr(arguments, name) for name in ("cropsize", "precision")}
+    return Plan(folder, photos, arguments.rounds, arguments.batch_size, settings)
 
-    from training import measure_training
+
+def as_rank(arguments: argparse.Namespace) -> None:
+    # This imports DeepSpeed, which must wait until the rank has joined.
+    from overheads import measure_update_and_save, measure_zero
 
     logs.console.quiet = True
     prepare_worker()  # a run's loader does this, and the rank's own allocations gain from it
-    folder, parts = Path(arguments.as_rank[0]), arguments.as_rank[1].split(",")
-    photos = choose_photos(arguments.photos or folder / "photos")
-    settings = {name: getattr(arguments, name) for name in ("cropsize", "precision", "compile")}
-    plan = Plan(folder, photos, arguments.rounds, arguments.batch_size, settings)
-    training = partial(measure_training, only=arguments.method)
-    work = {"training": training, "zero": measure_zero, "update": measure_update_and_save}
-    for part in parts:
-        work[part](plan)
+    work = {"zero": measure_zero, "update": measure_update_and_save}
+    for part in arguments.as_rank[1].split(","):
+        work[part](plan_in(Path(arguments.as_rank[0]), arguments))
 
 
 def main() -> int:
@@ -96,6 +103,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="outrigger-bench-") as name:
         if not arguments.photos:
             write_photos(Path(name, "photos"))
+        plan = plan_in(Path(name), arguments)
         if "start" in parts:
             from start_up import measure_start
 
@@ -103,17 +111,25 @@ def main() -> int:
         if "loader" in parts:
             from loader import measure_loader
 
-            photos = choose_photos(arguments.photos or Path(name, "photos"))
-            measure_loader(photos, arguments.rounds, Path(name))
+            measure_loader(plan.photos, arguments.rounds, Path(name))
+        if "training" in parts:
+            cases = arguments.cases or [case for case in CASES if gpus or case != "dinov2"]
+            names = arguments.contenders or (list(CONTENDERS) if gpus else ["baseline", "eager"])
+            # The baseline's SyncBatchNorm refuses CPU tensors, so on CPUs it trains on one rank.
+            measure_training(plan, cases, names, max(gpus, 1))
+        if "dinov2" in parts:
+            from dinov2_speed import measure_dinov2
+
+            measure_dinov2(arguments.rival, arguments.photos, arguments.rounds, arguments.precision)
+        if "counts" in parts:
+            from step_counts import measure_counts
+
+            measure_counts()
         if gpus == 1 and "zero" in parts:
             say("The ZeRO stages are not compared: that takes two GPUs.")
-        # The baseline's SyncBatchNorm refuses CPU tensors, so on CPUs it trains on one rank.
-        paired = (1, ["update"]) if gpus == 1 else (2, ["zero", "update"])
-        for ranks, group in ((max(gpus, 1), ["training"]), paired):
-            if chosen := ",".join(part for part in group if part in parts):
-                command = [__file__, *sys.argv[1:], "--as-rank", name, chosen]
-                if code := launcher.launch(command, ranks):
-                    return code
+        ranks, group = (1, ["update"]) if gpus == 1 else (2, ["zero", "update"])
+        if chosen := ",".join(part for part in group if part in parts):
+            return launcher.launch([__file__, *sys.argv[1:], "--as-rank", name, chosen], ranks)
     return 0
 
 

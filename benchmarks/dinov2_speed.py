@@ -1,33 +1,37 @@
 """Time DINOv2 beside lightly-train, from JPEGs, each in a process of its own and in turns.
 
     python -m venv rival && rival/bin/pip install 'lightly-train==0.18.*'
-    python benchmarks/dinov2_speed.py --rival rival/bin/python [--photos DIR] [--rounds 3]
+    python benchmarks/bench.py dinov2 --rival rival/bin/python [--photos DIR]
 
-ViT-S/14, 2 global and 8 local views, 65,536 prototypes, a batch of 16, bf16, drop-path 0.1, and one
-loader worker. lightly-train is under the AGPL, so it is installed apart, and only run.
+ViT-S/14, 2 global and 8 local views, 65,536 prototypes, a batch of 16, drop-path 0.1, and one
+loader worker, on the CPU. lightly-train is under the AGPL, so it is installed apart, and only run.
 """
 
-import argparse
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import torch
 from photos import choose_photos, write_photos, write_shards
+from timing import ratio, say, table, take_turns
 
-BATCH, WARM_UP = 16, 2
+from outrigger.runtime.layers.cpu_layers import is_native
+
+BATCH, WARM_UP, STEPS = 16, 2, 2
 
 # Both are timed from one update to the next, and report the training process's peak resident size.
 WATCH = """
 import json, os, resource, sys, time
 from torch.optim.optimizer import register_optimizer_step_post_hook
-folder, steps, times = sys.argv[1], int(sys.argv[2]), []
+folder, steps, precision, times = sys.argv[1], int(sys.argv[2]), sys.argv[4], []
 
 def note(optimizer, *_):
-    if not times or time.perf_counter() - times[-1] > 0.5:  # a wrapper's step is the same update
+    if not times or time.perf_counter() - times[-1] > 2:  # a wrapper's step is the same update
         times.append(time.perf_counter())
     if len(times) == steps:
         peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -43,8 +47,8 @@ import outrigger
 from outrigger.runtime.distributed import launcher
 os.environ.update(launcher.rank_environment(0, 1, launcher.free_port()))
 outrigger.main(["train", "--data", f"{{folder}}/shards", "--output-dir", sys.argv[3],
-    *"--method dinov2 -b {BATCH} --drop-path 0.1 --precision bf16 --device cpu -j 1".split(),
-    "--save-every", "1000"])
+    *"--method dinov2 -b {BATCH} --drop-path 0.1 --device cpu -j 1".split(),
+    "--save-every", "1000", "--precision", precision])
 """,
     "lightly-train": f"""
 os.environ["LIGHTLY_TRAIN_EVENTS_DISABLED"] = "1"
@@ -52,16 +56,25 @@ import lightly_train
 lightly_train.pretrain(out=sys.argv[3], data=f"{{folder}}/photos", method="dinov2",
     model="dinov2/vits14-notpretrained", model_args={{"drop_path_rate": 0.1}},
     method_args={{"output_dim": 65536}},
-    batch_size={BATCH}, precision="bf16-mixed", accelerator="cpu", num_workers=1, epochs=100)
+    batch_size={BATCH}, accelerator="cpu", num_workers=1, epochs=100,
+    precision="32-true" if precision == "fp32" else "bf16-mixed")
 """,
 }
 
 
-def measure(python: str, program: str, folder: Path, steps: int) -> tuple[float, int]:
+def measure(python: str, program: str, folder: Path, precision: str) -> tuple[float, int]:
     """Return the median seconds of a step, and the peak bytes."""
     (answer := folder / "answer.json").unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        command = [python, "-c", WATCH + program, folder, str(WARM_UP + steps), f"{out}/run"]
+        command = [
+            python,
+            "-c",
+            WATCH + program,
+            folder,
+            str(WARM_UP + STEPS),
+            f"{out}/run",
+            precision,
+        ]
         ran = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     if not answer.exists():
         sys.exit(ran.stdout + ran.stderr)
@@ -70,39 +83,38 @@ def measure(python: str, program: str, folder: Path, steps: int) -> tuple[float,
     return statistics.median(b - a for a, b in pairwise(times)), found["peak"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rival", help="the Python that has lightly-train")
-    parser.add_argument("--photos", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=3)
-    options = parser.parse_args()
-    pythons = {"Outrigger": sys.executable} | (
-        {"lightly-train": options.rival} if options.rival else {}
-    )
-    rounds: list[dict[str, tuple[float, int]]] = []
+def measure_dinov2(rival: str | None, photos: Path | None, rounds: int, precision: str) -> None:
+    if precision == "auto":
+        precision = "bf16" if is_native(torch.bfloat16) else "fp32"
+    pythons = ({"lightly-train": rival} if rival else {}) | {"Outrigger": sys.executable}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if options.photos:
-            (folder / "photos").symlink_to(options.photos.absolute())
+        if photos:
+            (folder / "photos").symlink_to(photos.absolute())
         else:
-            write_photos(folder / "photos", BATCH * (WARM_UP + options.steps))
+            write_photos(folder / "photos", BATCH * (WARM_UP + STEPS))
         write_shards(choose_photos(folder / "photos"), folder / "shards", 1, BATCH)
-        for number in range(options.rounds):
-            rounds.append({})
-            for who in reversed(pythons) if number % 2 else pythons:
-                seconds, peak = measure(pythons[who], PROGRAMS[who], folder, options.steps)
-                rounds[-1][who] = seconds, peak
-                print(f"{who}: {seconds:.2f} s a step, {peak / 1e9:.2f} GB", flush=True)
-    if options.rival:
-        ours, theirs = ([one[who] for one in rounds] for who in pythons)
-        speed = sorted(b[0] / a[0] for a, b in zip(ours, theirs, strict=True))
-        memory = statistics.median(a[1] / b[1] for a, b in zip(ours, theirs, strict=True))
-        print(
-            f"throughput {statistics.median(speed):.2f} times ({speed[0]:.2f}–{speed[-1]:.2f}), "
-            f"memory {memory:.2f} times"
+        turns = {
+            who: partial(measure, python, PROGRAMS[who], folder, precision)
+            for who, python in pythons.items()
+        }
+        found = {
+            who: list(zip(*own, strict=True)) for who, own in take_turns(turns, rounds).items()
+        }
+    their_seconds, their_peaks = next(iter(found.values()))
+    rows = [
+        [
+            who,
+            f"{statistics.median(seconds):.1f}",
+            ratio(their_seconds, seconds),
+            f"{statistics.median(peaks) / 1e9:.1f}",
+            ratio(peaks, their_peaks),
+        ]
+        for who, (seconds, peaks) in found.items()
+    ]
+    header = ["", "Seconds a step", "Relative throughput", "Peak, GB", "Relative"]
+    say(
+        table(
+            "DINOv2", f"ViT-S/14 with a batch of {BATCH}, from JPEGs, in {precision}.", header, rows
         )
-
-
-if __name__ == "__main__":
-    main()
+    )

@@ -1,4 +1,4 @@
-"""All that a first GPU should tell us, in one file and under ten minutes, with no network.
+"""All that a first GPU should tell us, in one file and under twenty minutes, with no network.
 
     python benchmarks/gpu_report.py [REPORT.md]
 
@@ -27,8 +27,8 @@ from outrigger.tuning.hardware import Hardware
 from outrigger.tuning.plan import make_plan
 
 ROOT = Path(__file__).parents[1]
-ALL_SECONDS = 510
-"""The rest of ten minutes is for the install."""
+ALL_SECONDS = 1110
+"""The rest of twenty minutes is for the install."""
 
 ON_GPU = {
     "runs": [
@@ -36,12 +36,12 @@ ON_GPU = {
         {"arch": "vit_small", "batch_size": 128, "iters": 60, "precision": "bf16"},
     ],
     "tests": ["-m", "gpu"],
-    "bench": [],
+    "bench": ["--cases", "dinov2", "vit", "resnet"],
 }
 ON_CPU = {
     "runs": [{"arch": "resnet18", "batch_size": 8, "iters": 6, "cropsize": 64}],
     "tests": ["-k", "simulated and not test_a_mixed_precision_step"],
-    "bench": ["--batch-size", "4", "--cropsize", "64", "--method", "mocov3"],
+    "bench": ["--batch-size", "4", "--cropsize", "64", "--cases", "resnet"],
 }
 
 
@@ -97,7 +97,7 @@ def real_runs(plan: dict, deadline: float) -> str:
             run = folder / values["arch"]
             values = values | {"data": folder / "shards", "output_dir": run, "save_every": 1000}
             flags = [word for key, value in values.items() for word in (f"--{key}", value)]
-            python(["-m", "outrigger", "train", "--ranks", 1, *flags], deadline)
+            python(["-m", "outrigger", "train", "--ranks", 1, "--no-compile", *flags], deadline)
             steps = list(map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()))
             late = steps[len(steps) // 2 :]  # by then the loader has lost its head start
             seconds = [values["batch_size"] / step["images_per_second"] for step in late]
@@ -114,12 +114,13 @@ def real_runs(plan: dict, deadline: float) -> str:
                 ]
             )
     header = ["MoCo v3", "Images/s", "Waiting for data", "Peak, MB", "The tuner's estimate, MB"]
-    method = "`outrigger train` on generated JPEGs; the times are from the second half of the run."
+    method = "`outrigger train --no-compile` on generated JPEGs, timed in the run's second half."
     return table("", method, header, rows).removeprefix("## \n\n")
 
 
 def throughput(plan: dict, deadline: float) -> str:
-    text = python(["benchmarks/bench.py", "training", "--rounds", 1, *plan["bench"]], deadline)
+    contenders = "--contenders", "baseline", "eager", "compiled"
+    text = python(["benchmarks/bench.py", "training", *contenders, *plan["bench"]], deadline)
     return text.replace("## Training\n\n", "")
 
 
@@ -127,7 +128,7 @@ PARTS = {  # with the most seconds that each may take
     "Doctor": (doctor, 70),
     "Waiting for data, and peak memory": (real_runs, 110),
     "Tests": (tests, 240),
-    "Throughput beside plain PyTorch": (throughput, ALL_SECONDS),
+    "Throughput, eager and compiled, beside plain PyTorch": (throughput, ALL_SECONDS),
 }
 
 

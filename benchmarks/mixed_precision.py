@@ -14,7 +14,7 @@ from itertools import repeat
 from pathlib import Path
 
 import torch
-from baseline import Baseline
+from baseline import Baseline, normalised
 from photos import choose_photos, loader_of, write_shards
 from runs import Run, hold_rates
 from timing import say, table
@@ -24,7 +24,6 @@ from outrigger.methods.mocov3 import MoCoSettings, MoCoV3
 from outrigger.models.pretrained.loading import load_pretrained
 from outrigger.runtime.distributed import collectives, job
 from outrigger.runtime.layers.mixed_precision import DTYPES
-from training import normalised, without_dropout
 
 ENCODERS = {  # the architecture, its weights, and the side of a view
     "resnet": ("resnet18", "resnet18.a1_in1k", 64),
@@ -38,6 +37,13 @@ def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
+def remove_dropout(*networks: nn.Module) -> None:
+    for module in (module for network in networks for module in network.modules()):
+        for name in ("p", "drop_prob", "drop_rate"):  # PyTorch's, then timm's
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
+
+
 def updates(name: str, precision: str, seed: int, options: argparse.Namespace) -> list[Tensor]:
     """Return the change of the encoder's parameters: ours, and the baseline's."""
     arch, weights, cropsize = ENCODERS[name]
@@ -45,25 +51,25 @@ def updates(name: str, precision: str, seed: int, options: argparse.Namespace) -
     values |= {"optimizer": "sgd", "lr": 16, "weight_decay": 0, "moco_t": 0.2, "moco_mlp_dim": 512}
     folder = options.folder
     settings = MoCoSettings(
-        data=folder / "shards", output_dir=folder, precision=precision, **values
+        data=folder / "shards", output_dir=folder, precision=precision, compile=False, **values
     )
     torch.manual_seed(seed)
     method = hold_rates(MoCoV3.build(settings))
     if weights:
         load_pretrained(weights, arch, method.student, method.teacher)
     trained = {n: p for n, p in method.student.encoder.named_parameters() if p.requires_grad}
+    remove_dropout(method.student, method.teacher)
     before = flat(trained.values())
     with Run(method) as run:
-        baseline = Baseline(method, DTYPES[precision], collectives.device())
+        baseline = Baseline(method, DTYPES[precision], collectives.device(), compiles=False)
         baseline.scaler = torch.amp.GradScaler(enabled=False)
         run.start()
         loader = loader_of(folder / "shards", method.views(settings), run.placement.layout, 0)
         with loader.batches(range(seed, seed + 1), 0, collectives.device()) as batches:
             batch = next(batches)
-        with without_dropout(method.student, method.teacher, baseline.model):
-            run.train(repeat(batch), 1)
-            if precision != "fp32":
-                baseline.train(repeat(normalised(run, batch)), 1)
+        run.train(repeat(batch), 1)
+        if precision != "fp32":
+            baseline.train(repeat(normalised(batch.views, method.student.spec)), 1)
         ours = run.trainer.engine.collect([f"encoder.{name}" for name in trained], None, 0)
     theirs: nn.Module = baseline.model.student[0]
     return [flat(ours.values()) - before, flat(map(theirs.get_parameter, trained)) - before]

@@ -21,10 +21,6 @@ from outrigger.models.encoders import build_encoder
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.zero.ds_config import place
-from outrigger.training.checkpoint_saving import Saver
-from outrigger.training.loop import run_steps
-from outrigger.training.monitoring.reporting import Reporter
-from outrigger.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -43,8 +39,8 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        """The steps in a turn. A GPU's first turn also lets the loss scale settle."""
-        return 32 if self.on_gpu else 1
+        """The steps in a turn."""
+        return 20 if self.on_gpu else 1
 
     def method(self, name: str, arch: str, batch: tuple[int, int], **settings: Any) -> Method[Any]:
         """Random networks and constant rates. `batch` is the whole one on CPUs, and each GPU's."""
@@ -72,13 +68,6 @@ def hold_rates(method: Method[Any]) -> Method[Any]:
     return method
 
 
-class _NeverSaves(Saver):
-    """The loop saves whenever it ends, which here is after every turn."""
-
-    def save(self, step: int) -> None:
-        pass
-
-
 class Run(ExitStack):
     """The whole loop, with its records and reports, but no checkpoints."""
 
@@ -89,10 +78,16 @@ class Run(ExitStack):
 
     def start(self) -> None:
         """Hand the networks to DeepSpeed, which changes them."""
+        # These import DeepSpeed, which must wait until the rank has joined.
+        from outrigger.training.checkpoint_saving import Saver
+        from outrigger.training.monitoring.reporting import Reporter
+        from outrigger.training.trainer import Trainer
+
         self.trainer = Trainer(self.method, self.placement, Length(len(ENDLESS), len(ENDLESS)))
         self.enter_context(closing(self.trainer.engine))
         self.reporter = self.enter_context(Reporter(self.trainer, ENDLESS))
-        self.saver = _NeverSaves(self.trainer, {})
+        self.saver = Saver(self.trainer, {})
+        self.saver.save = lambda step: None  # the loop saves whenever it ends, so after every turn
 
     @property
     def sides(self) -> int:
@@ -111,6 +106,8 @@ class Run(ExitStack):
 
     def train(self, batches: Iterator[Batch], steps: int) -> float:
         """Return the last loss, a mean over the ranks."""
+        from outrigger.training.loop import run_steps
+
         these = range(self.done, self.done + steps)
         self.done += steps
         return run_steps(self.trainer, these, batches, self.reporter, self.saver).loss

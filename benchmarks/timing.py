@@ -72,8 +72,8 @@ def ratio(above: Sequence[float], below: Sequence[float], form: str = ".2f") -> 
     return spread([a / b for a, b in zip(above, below, strict=True)], form)
 
 
-def say(text: str) -> None:
-    print(text, end="\n\n", file=sys.__stdout__, flush=True)  # a rank's `sys.stdout` is its log
+def say(text: str, end: str = "\n\n") -> None:
+    print(text, end=end, file=sys.__stdout__, flush=True)  # a rank's `sys.stdout` is its log
 
 
 def table(title: str, method: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

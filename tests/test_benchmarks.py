@@ -12,10 +12,8 @@ from support.harness import TinyConvNet, as_encoder
 def gap_to_the_baseline(benchmarks, name, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(benchmarks)
-        from baseline import Baseline
-        from runs import Run, hold_rates
-
-        from training import loss_gap
+        from contenders import Contender, Plain
+        from runs import Plan, Run, hold_rates
 
     # The rates are high, so that a wrong update shows in the next loss.
     own = {
@@ -26,13 +24,15 @@ def gap_to_the_baseline(benchmarks, name, folder):
     shared = {"data": folder, "output_dir": folder, "cropsize": 8, "batch_size": 8}
     kind = METHODS[name]
     settings = kind.Settings(**shared, **own[name], sync_bn=False, precision="fp32")
-    torch.manual_seed(0)
-    teacher = [Network(as_encoder(TinyConvNet(), 15), nn.Linear(15, 8))] if name == "seed" else []
-    method = hold_rates(kind.around(as_encoder(TinyConvNet(), 15), *teacher, settings))
-    with Run(method) as run:
-        baseline = Baseline(method, torch.float32, torch.device("cpu"))
-        run.start()
-        return loss_gap(run, baseline, steps=4)
+    losses = []
+    for who in (Plain, Contender):
+        torch.manual_seed(0)
+        teacher = [Network(as_encoder(TinyConvNet(), 15), nn.Linear(15, 8))] * (name == "seed")
+        with Run(hold_rates(kind.around(as_encoder(TinyConvNet(), 15), *teacher, settings))) as run:
+            contender = who(Plan(folder, [], 1, None, {}), run)
+            contender.start()
+            losses.append(torch.tensor(contender.first_losses(4)))
+    return (losses[1] / losses[0] - 1).abs().max().item()
 
 
 @pytest.mark.parametrize("name", ["mocov3", "semcl", "seed"])

@@ -10,10 +10,11 @@ from torch import nn
 from outrigger.models.encoders import (
     EncoderSpec,
     build_encoder,
-    enable_activation_checkpointing,
     encoder_from_spec,
     freeze_stem,
 )
+from outrigger.models.network import Network
+from outrigger.runtime.parallelize import checkpoint_blocks
 from outrigger_data.errors import UserError
 
 
@@ -170,7 +171,7 @@ def test_activation_checkpointing_keeps_the_gradients_and_stores_less(arch):
     plain = build_encoder(arch, size, style="seed")
     freeze_stem(plain)  # the reentrant form would then give the blocks no gradient at all
     recomputed = copy.deepcopy(plain)
-    enable_activation_checkpointing(recomputed)
+    checkpoint_blocks(Network(recomputed))
 
     def run(module):
         sizes = []

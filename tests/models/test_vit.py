@@ -1,76 +1,151 @@
-"""The leaner ways through a ViT compute what timm's does."""
+"""A ViT's packed pass computes what timm's own does."""
 
 import copy
 
 import pytest
 import timm
 import torch
+from timm.models.vision_transformer import ResPostBlock
+from torch.utils.flop_counter import FlopCounterMode
 
-from outrigger.models import vit_tokens
-from outrigger.models.stochastic_depth import drop_paths
+from outrigger.models.vit import VitBackbone
 from outrigger.tuning.allocation_tracking import AllocationTracker
+from support.harness import relative_error
 from support.small_runs import register_models
 from support.weight_samples import noise, trained
 
+TINY = {"embed_dim": 32, "depth": 3, "num_heads": 2}
+VITS = {
+    "plain": ("test_vit", {}),
+    "registers": ("vit_small_patch14_reg4_dinov2", TINY | {"patch_size": 16}),
+    "swiglu": ("vit_giant_patch14_dinov2", TINY | {"patch_size": 16, "qk_norm": True}),
+    "no class token": ("test_vit2", {}),
+    "attention pool": ("test_vit3", {}),
+    "distilled": ("deit_tiny_distilled_patch16_224", TINY),
+    "rope": ("small_dinov3", {}),
+    "rope by block": ("vit_small_patch16_rope_mixed_224", TINY),
+    "separate projections": ("eva02_base_patch16_clip_224", TINY),
+    "biases apart": ("eva02_tiny_patch14_224", TINY | {"patch_size": 16}),
+    "other blocks": ("test_vit", {"block_fn": ResPostBlock}),
+}
+PLACES = torch.tensor([0, 6, 22, 47])
 
-def vit(arch="test_vit"):
+
+def vit(kind="plain", **more):
     register_models()
     torch.manual_seed(0)
-    return trained(timm.create_model(arch, num_classes=0, img_size=64)).train()
+    arch, options = VITS[kind]
+    shape = {"num_classes": 0, "img_size": 64, "dynamic_img_size": True}
+    return trained(timm.create_model(arch, **shape | options | more)).train()
 
 
-def gradients(module, output):
-    return torch.autograd.grad(output.square().sum(), list(module.parameters()))
+def with_gradients(module, *outputs):
+    flat = torch.cat([output.flatten() for output in outputs])
+    upstream = torch.randn(flat.shape, generator=torch.Generator().manual_seed(0))
+    gradients = torch.autograd.grad(flat, list(module.parameters()), upstream, allow_unused=True)
+    return flat, torch.cat([one.flatten() for one in gradients if one is not None])
 
 
-@pytest.mark.parametrize("arch", ["test_vit", "small_dinov3"])
-def test_remaking_cheap_activations_saves_memory_and_changes_no_bit(arch):
-    plain, kept = vit(arch), []
-    vit_tokens.offer_tokens(lean := copy.deepcopy(plain))
-    outputs = []
-    for module in (plain, lean):
-        with AllocationTracker() as tracker:
-            outputs.append(module(noise(64, 8)))
-        kept.append(tracker.alive[0])
-    tokens = 8 * (16 + plain.num_prefix_tokens)
-    widths = sum(2 * plain.embed_dim + block.mlp.fc1.out_features for block in plain.blocks)
-    assert kept[0] - kept[1] == pytest.approx(4 * tokens * widths, rel=0.01)
-    torch.testing.assert_close(
-        gradients(lean, outputs[1]), gradients(plain, outputs[0]), rtol=0, atol=0
+def assert_same(actual, expected):
+    assert all(relative_error(a, e) < 1e-5 for a, e in zip(actual, expected, strict=True))
+
+
+def timms_tokens(module, crops, masks=None, token=None):
+    def mask(_, __, patches):
+        if masks is not None:
+            return torch.where(masks.view(*patches.shape[:-1], 1), token, patches)
+        return patches
+
+    with module.patch_embed.register_forward_hook(mask):
+        sizes = [module.forward_features(crops[0])]
+    sizes += map(module.forward_features, crops[1:])
+    has_class_token = module.cls_token is not None and module.attn_pool is None
+    classes = [
+        module.fc_norm(t[:, 0]) if has_class_token else module.forward_head(t) for t in sizes
+    ]
+    patches = module.fc_norm(sizes[0])[:, module.num_prefix_tokens :].flatten(0, 1)
+    return torch.cat(classes), patches[PLACES]
+
+
+@pytest.mark.parametrize("kind", VITS)
+def test_tokens_and_pooled_features_of_two_sizes_are_timms(kind):
+    plain, crops = vit(kind), [noise(64, 3), noise(32, 5)]
+    backbone = VitBackbone(ours := copy.deepcopy(plain))
+    assert ours.state_dict().keys() == plain.state_dict().keys()
+    assert backbone._packs == (kind != "other blocks")
+    masking = torch.rand(3, 16) < 0.3, torch.randn(1, plain.embed_dim)
+    assert_same(
+        with_gradients(ours, *backbone.tokens(crops, PLACES, masking)),
+        with_gradients(plain, *timms_tokens(plain, crops, *masking)),
     )
+    expected = with_gradients(plain, *map(plain, crops))
+    assert_same(with_gradients(ours, backbone.pooled(crops)), expected)
+    assert torch.equal(ours(crops[0]), plain(crops[0]))
 
 
-@pytest.mark.parametrize("arch", ["test_vit", "small_dinov3"])
-def test_drop_path_computes_only_the_rows_that_it_keeps(monkeypatch, arch):
-    plain, rows = vit(arch), []
-    drop_paths(lean := copy.deepcopy(plain), 0.25)
-    lean.blocks[0].mlp.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+def test_each_layer_runs_once_a_pass_and_the_last_block_only_on_what_is_read():
+    backbone, rows = VitBackbone(module := vit()), []
+    for block in module.blocks:
+        block.mlp.fc1.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    backbone.tokens(crops := [noise(64, 3), noise(32, 5)], PLACES)
+    assert rows == [3 * 17 + 5 * 5] * 5 + [3 + 5 + len(PLACES)]
+    flops = []
+    for run in (lambda: backbone.pooled(crops[:1]), lambda: module(crops[0])):
+        with FlopCounterMode(display=False) as counter:
+            run()
+        flops.append(counter.get_total_flops())
+    assert flops[0] < 0.92 * flops[1]
+
+
+def test_timms_drop_path_drops_whole_crops_with_the_same_draws():
+    plain, results = vit(drop_path_rate=0.6), []
+    backbone = VitBackbone(ours := copy.deepcopy(plain))
+    for module, run in ((ours, lambda x: backbone.pooled([x])), (plain, plain)):
+        torch.manual_seed(1)
+        results.append(with_gradients(module, run(noise(64, 8))))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("kind", ["plain", "rope", "no class token"])
+def test_dinov2s_drop_path_computes_only_the_crops_that_it_keeps(kind):
+    plain, crops, rows = vit(kind), [noise(64, 8), noise(32, 3)], []
+    backbone = VitBackbone(ours := copy.deepcopy(plain))
+    backbone.set_drop_path(0.25)
+    ours.blocks[0].mlp.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
 
     class Masked(torch.nn.Module):
         def forward(self, branch):
-            return branch * (torch.rand(8).argsort().argsort() < 6)[:, None, None] / 0.75
+            kept = {8: 6, 3: 2}[len(branch)]
+            is_kept = torch.rand(len(branch)).argsort().argsort() < kept
+            return branch * is_kept[:, None, None] * len(branch) / kept
 
     for block in plain.blocks:
         block.drop_path1 = block.drop_path2 = Masked()
-    results = []
-    for module in (lean, plain):
-        torch.manual_seed(1)
-        results.append((output := module(noise(64, 8)), gradients(module, output)))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    lean.eval()(noise(64, 8))
-    assert rows == [6, 8]
+    torch.manual_seed(1)
+    actual = with_gradients(ours, *backbone.tokens(crops, PLACES))
+    torch.manual_seed(1)
+    assert_same(actual, with_gradients(plain, *timms_tokens(plain, crops)))
+    ours.eval()
+    backbone.tokens(crops, PLACES)
+    large, small = 16 + plain.num_prefix_tokens, 4 + plain.num_prefix_tokens
+    assert rows == [6 * large + 2 * small, 8 * large + 3 * small]
 
 
-def test_a_masked_patch_hides_its_pixels_and_is_found_behind_the_registers():
-    vit_tokens.offer_tokens(module := vit("small_dinov3"))
-    masks = torch.zeros(2, 16, dtype=torch.bool)
-    masks[1, 6] = True
-    masking, pixels = (masks, torch.ones(1, module.embed_dim)), noise(64)
-    (changed := pixels.clone())[1, :, 16:32, 32:48] = 0
-    classes, tokens = vit_tokens.tokens(module, pixels, masking)
-    assert torch.equal(tokens, vit_tokens.tokens(module, changed, masking)[1])
-    assert not torch.equal(tokens[1], vit_tokens.tokens(module, pixels)[1][1])
-    assert torch.equal(classes, tokens[:, 0])
-    assert torch.equal(
-        vit_tokens.patches_at(module, tokens, torch.tensor([22]))[0], tokens[1, 5 + 6]
-    )
+@pytest.mark.parametrize("kind", ["no class token", "rope"])
+def test_remaking_cheap_activations_saves_memory_and_changes_no_bit(kind):
+    plain, kept, results = vit(kind), [], []
+    lean = VitBackbone(copy.deepcopy(plain))
+    lean.recompute_cheap_activations()
+    for backbone in (VitBackbone(plain), lean):
+        with AllocationTracker() as tracker:
+            outputs = backbone.tokens([noise(64, 8)], PLACES)
+        kept.append(tracker.alive[0])
+        results.append(with_gradients(backbone.module, *outputs))
+    tokens, width = 8 * (16 + plain.num_prefix_tokens), plain.embed_dim
+    after_attention = [tokens] * len(plain.blocks)
+    if plain.cls_token is not None:
+        after_attention[-1] = 8 + len(PLACES)
+    hidden = plain.blocks[0].mlp.fc1.out_features
+    spared = sum(tokens * width + rows * (width + hidden) for rows in after_attention)
+    assert kept[0] - kept[1] == pytest.approx(4 * spared, rel=0.01)
+    torch.testing.assert_close(*results, rtol=0, atol=0)

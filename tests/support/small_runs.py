@@ -1,8 +1,11 @@
 """Whole runs of tiny timm models from shards, and comparing them. `train` runs inside a rank."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from outrigger.methods.base import ema_teacher
 from outrigger.methods.recipes import resolve
 from support.harness import change, relative_error
 
@@ -52,14 +55,34 @@ def register_models():
             register_model(model)
 
 
+def with_smooth_heads(method):
+    """Among a head's thousands of ReLUs, one may lie within rounding of zero.
+
+    Whether it passes a gradient then depends on the CPU and the ranks, and that one unit moves the
+    whole gradient by more than `assert_close` allows.
+    """
+    for network in filter(None, (method.student, ema_teacher(method))):
+        for name, layer in list(network.named_modules()):
+            if isinstance(layer, torch.nn.ReLU) and not name.startswith("encoder."):
+                network.set_submodule(name, torch.nn.SiLU())
+    return method
+
+
 def train(values, recipe=None):
-    from outrigger.training import run
+    """A run with a recipe file, such as a stored one, is the product's own in every way."""
+    from outrigger.training import run, starting_networks
     from outrigger.training.monitoring import curves
 
     register_models()
     # Drawing takes longer than these runs do, so only a run that has a recipe file draws.
     run.draw_curves = curves.draw_curves if recipe else lambda *_: None
-    run.train(resolve(values, recipe))
+
+    def build(*args, **kwargs):
+        method = starting_networks.build_method(*args, **kwargs)
+        return method if recipe else with_smooth_heads(method)
+
+    with mock.patch.object(run, "build_method", build):
+        run.train(resolve(values, recipe))
 
 
 def assert_identical(actual, expected):

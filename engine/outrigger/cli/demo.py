@@ -12,7 +12,7 @@ from outrigger_data.errors import UserError
 
 # Sized for two CPU cores.
 SMALL = "--ranks 2 --ds-config zero2 --precision fp32 -a test_resnet --cropsize 32 --no-blur -p 20"
-ADAMW = "--optimizer adamw --weight-decay 0.05 --save-every 1000 --eval-every 1000"
+ADAMW = "--optimizer adamw --weight-decay 0.05 --save-every 1000 --eval-every 1000 --no-compile"
 HEADS = "--moco-dim 32 --moco-mlp-dim 128 --moco-m 0.9 --moco-t 0.2"
 RECIPES = {
     "mocov3": f"{HEADS} -b 96 --epochs 4 --warmup-epochs 0.5 --lr 0.01 --crop-min 0.4",

@@ -34,7 +34,8 @@ class _Packed(nn.Module):
     """Called without a `packing`, it is timm's block."""
 
     attn: Any
-    attend: Callable[..., Tensor] = staticmethod(F.scaled_dot_product_attention)
+    attend: Callable[..., Tensor] | None = None
+    """In place of PyTorch's attention."""
     varying_inputs = ("read",)
 
     def forward(
@@ -72,6 +73,7 @@ class _Packed(nn.Module):
 
     def _attended(self, x: Tensor, packing: Packing) -> Tensor:
         attn, shapes, outputs = self.attn, packing.shapes, []
+        attend = self.attend or F.scaled_dot_product_attention
         qkv = _queries_keys_values(attn, self.norm1(x))  # type: ignore[operator]
         sizes = qkv.split([n * length for n, length in shapes]) if len(shapes) > 1 else [qkv]
         for own, shape, rope in zip(sizes, shapes, packing.ropes, strict=True):
@@ -81,7 +83,7 @@ class _Packed(nn.Module):
             if rope is not None:
                 q, k = (_rotated(attn, t, rope).type_as(v) for t in (q, k))
             q = q if packing.reads_patches else q[:, :, :1]
-            output = self.attend(q, k, v, dropout_p=attn.attn_drop.p if attn.training else 0.0)
+            output = attend(q, k, v, dropout_p=attn.attn_drop.p if attn.training else 0.0)
             outputs.append(output.transpose(1, 2).flatten(0, 1).flatten(1))
         return concatenated(outputs)
 

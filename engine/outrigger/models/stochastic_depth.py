@@ -85,5 +85,7 @@ class _Select(torch.autograd.Function):
 
 
 def _scaled(rows: Tensor, gain: Tensor) -> Tensor:
-    # Dynamo loses the backward pass of a function that returns the result of an in-place operator.
-    return (rows * gain).to(rows.dtype) if torch.compiler.is_compiling() else rows.mul_(gain)
+    if not torch.compiler.is_compiling():
+        return rows.mul_(gain)
+    # PyTorch 2.11 drops the gradient of a Function whose last operator returns its own input.
+    return (rows * gain).to(rows.dtype, copy=True)

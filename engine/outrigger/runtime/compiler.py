@@ -4,6 +4,7 @@ If one differs or cannot be compiled, on any rank, all ranks go on in eager mode
 """
 
 import logging
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -148,7 +149,7 @@ def _with_varying_rows(
 def _compare(eager: Callable[..., Any], fused: Callable[..., Any], trial: Pass) -> str | None:
     """Return what is wrong with the compiled form, if anything."""
     name = type(trial.module).__name__ if trial.module is not None else eager.__name__.strip("_")
-    expected = trial.run(eager)
+    expected, graphs, started = trial.run(eager), graphs_compiled(), time.monotonic()
     try:
         with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
             found = trial.run(fused)
@@ -159,6 +160,8 @@ def _compare(eager: Callable[..., Any], fused: Callable[..., Any], trial: Pass) 
         trial.run(eager)  # the ranks on which it did compile are waiting in its collectives
         cause = getattr(error, "inner_exception", error)
         return f"{name} {CANNOT} ({first_line(cause)})"
+    if graphs_compiled() > graphs:
+        log.info("compiled %s in %.0f s", name, time.monotonic() - started)
     gap = difference(found, expected)
     return gap and f"compiled, {name} gives {gap}"
 

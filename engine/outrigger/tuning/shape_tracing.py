@@ -99,13 +99,13 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
     if teacher:
         teacher.requires_grad_(False).train(bool(ema) and not method.teacher_in_eval_mode)
     for network in networks(method).values():
-        _as_in_a_run(network, dtype, on_gpu)
+        as_in_a_run(network, dtype, on_gpu)
     if ema:
         join_views(ema, always=synced)
     traced_for.set("gpu" if on_gpu else "cpu")
 
     try:
-        with _fused_attention(on_gpu):
+        with fused_attention(on_gpu):
             step = _TracedStep(method, synced)
         loss = cache(step.loss_bytes)
         loss(1)  # if it cannot be traced, this is the place to say so
@@ -238,7 +238,7 @@ def _stretch(values: Any) -> Any:
     return tree_map_only(Tensor, lambda t: t.new_empty(len(t) * STRETCH, *t.shape[1:]), values)
 
 
-def _as_in_a_run(network: Network, dtype: torch.dtype, on_gpu: bool) -> None:
+def as_in_a_run(network: Network, dtype: torch.dtype, on_gpu: bool) -> None:
     """What `mixed_precision.prepare` does to the layers and their types, without any ranks."""
     replace_norms(network, False)
     if not on_gpu:
@@ -248,7 +248,7 @@ def _as_in_a_run(network: Network, dtype: torch.dtype, on_gpu: bool) -> None:
 
 
 @contextmanager
-def _fused_attention(on_gpu: bool) -> Iterator[None]:
+def fused_attention(on_gpu: bool) -> Iterator[None]:
     """Without a device PyTorch falls back on the attention that keeps its whole matrix."""
     plain = F.scaled_dot_product_attention
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
-from timm.layers import Attention
 from torch import nn
+from torch.nn import functional as F
 
 from outrigger.models.encoders import build_encoder
 from outrigger.models.network import Network
@@ -78,15 +78,14 @@ def test_the_layers_compile_into_one_graph_in_half_precision():
 def test_attention_in_bf16_has_the_same_value_and_nearly_the_same_gradients(monkeypatch, block):
     monkeypatch.setattr(cpu_attention, "BLOCK", block)
     torch.manual_seed(0)
-    stock, x = Attention(32, num_heads=4, qkv_bias=True), torch.randn(5, 19, 32)
-    stock.qkv.bias.data[32:64] = 10  # as in trained ViTs, the keys have much in common
-    stock.qkv.weight.data *= 3
-    cpu_attention.use_own_backward(ours := copy.deepcopy(stock.bfloat16()))
+    qkv, upstream = 2 * torch.randn(3, 5, 4, 19, 8), torch.randn(5, 4, 19, 8).bfloat16()
+    qkv[1] += 10  # as in trained ViTs, the keys have much in common
+    ours, stock = cpu_attention.attention, F.scaled_dot_product_attention
     results = []
-    for layer in (ours, stock, copy.deepcopy(stock).float()):
-        own = x.bfloat16().to(layer.qkv.weight.dtype).requires_grad_()
-        (y := layer(own)).backward(x.to(y.dtype))
-        results.append((y, own.grad, layer.qkv.weight.grad))
+    for attend, dtype in ((ours, torch.bfloat16), (stock, torch.bfloat16), (stock, torch.float32)):
+        own = qkv.bfloat16().to(dtype).requires_grad_()
+        (y := attend(*own, dropout_p=0.0)).backward(upstream.to(dtype))
+        results.append((y, *own.grad))
     assert torch.equal(results[0][0], results[1][0])
     assert not torch.equal(results[0][1], results[1][1])
     for found, fused, exact in zip(*results, strict=True):

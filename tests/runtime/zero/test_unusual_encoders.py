@@ -257,7 +257,7 @@ class Block(nn.Module):
 
 
 class Blocks(nn.Module):
-    """Its first block's input needs no gradient, the second runs twice, and the third is bypassed."""
+    """The first block's input needs no gradient, the second runs twice, the third is bypassed."""
 
     def __init__(self):
         super().__init__()

@@ -1,0 +1,177 @@
+"""Each contender of the training benchmark as a job of its own, which trains when it is told to.
+
+Within one process, the baseline would share the allocator's settings with Outrigger.
+"""
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import repeat
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from baseline import Baseline, Photos, normalised
+from photos import loader_of, write_shards
+from runs import Plan, Run, clock
+from timing import ENDLESS, timed, wait_for_idle_workers
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from outrigger.data.views import prepare_worker
+from outrigger.runtime.distributed import collectives, job, launcher, logs
+from outrigger.runtime.distributed.peak_memory import peak_memory
+
+
+class Contender:
+    """Outrigger. It lives in a rank."""
+
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self.plan, self.run = plan, run
+        self.ready: Iterator[Any] = run.ready_batches()
+        self.jpegs: Iterator[Any] = iter(())
+
+    def start(self) -> None:
+        run, settings, rank = self.run, self.run.method.settings, collectives.rank()
+        if self.plan.photos:
+            prepare_worker()
+            shards = Path(settings.data[0])
+            if rank == 0:
+                write_shards(self.plan.photos, shards, run.sides, settings.batch_size)
+            collectives.barrier()
+            loader = loader_of(shards, run.method.views(settings), run.placement.layout, rank)
+            batches = loader.batches(ENDLESS, job.default_workers(), collectives.device())
+            self.jpegs = run.enter_context(batches)
+        run.start()
+
+    def train(self, batches: Iterator[Any], steps: int) -> float:
+        return self.run.train(batches, steps)
+
+    def first_losses(self, steps: int) -> list[float]:
+        """The second also depends on the optimizer, and on the teacher's update or the queue."""
+        return [self.train(self.ready, 1) for _ in range(steps)]
+
+    def warm_up(self) -> dict[str, Any]:
+        """Return the first losses, and the seconds that they took. Compiling happens here."""
+        self.start()
+        started = time.perf_counter()
+        facts = {"losses": self.first_losses(2), "start": time.perf_counter() - started}
+        settings, placement = self.run.method.settings, self.run.placement
+        if self.plan.on_gpu:
+            self.train(self.ready, 20)  # until the loss scale has settled
+            torch.cuda.reset_peak_memory_stats()
+            self.train(self.ready, 1)
+            torch.cuda.empty_cache()
+        facts |= {"batch": settings.batch_size, "precision": placement.precision}
+        return facts | {"peak": peak_memory(), "workers": job.default_workers()}
+
+    def turn(self, from_jpegs: bool) -> float:
+        """Return the seconds of a step."""
+        batches, steps = self.jpegs if from_jpegs else self.ready, self.plan.steps
+        if self.plan.on_gpu:
+            # A GPU can outrun a loader, so it first uses up what was queued between turns. A CPU
+            # takes longer over a step than a worker over a batch, which is so made within the turn.
+            self.train(batches, 2 + 2 * job.default_workers() * from_jpegs)
+        seconds = timed(clock, self.train, batches, steps) / steps
+        wait_for_idle_workers()  # so that no loader fills its queue at the cost of the next turn
+        if self.plan.on_gpu:
+            torch.cuda.empty_cache()
+        return seconds
+
+    def check(self) -> None:
+        if self.run.placement.compiles and not self.run.trainer.compiler.is_on:
+            raise AssertionError("the compiled run fell back to eager mode")
+
+    def product(self) -> float:
+        """Return the seconds for each FLOP of the best of five large matrix products."""
+        side = 8192 if self.plan.on_gpu else 2048
+        matrix = torch.randn(side, side, device=collectives.device()).to(self.run.placement.dtype)
+        return min(timed(clock, torch.mm, matrix, matrix) for _ in range(5)) / (2 * side**3)
+
+
+class Plain(Contender):
+    """The baseline."""
+
+    def start(self) -> None:
+        run, device = self.run, collectives.device()
+        spec, views = run.method.student.spec, run.method.views(run.method.settings)
+        if self.plan.photos:
+            photos = Photos(self.plan.photos, run.sides, views)
+            self.jpegs = photos.batches(
+                run.placement.layout.per_rank, job.default_workers(), device
+            )
+        self.baseline = Baseline(run.method, run.placement.dtype, device, run.placement.compiles)
+        self.ready = repeat(normalised(next(self.ready).views, spec))
+
+    def train(self, batches: Iterator[Any], steps: int) -> float:
+        return statistics.mean(collectives.all_gather_objects(self.baseline.train(batches, steps)))
+
+    def check(self) -> None:
+        pass
+
+    def flops(self) -> int:
+        """A rank's products and convolutions, with a backward pass counted as two forward ones."""
+        total, model = 0, self.baseline.model
+        views: list[Tensor] = next(self.ready)
+        for passes, network in ((3, model.student), (1, model.teacher)):
+            training = network.training
+            with torch.no_grad(), FlopCounterMode(display=False) as counter:
+                network.eval()(views[0][:1])
+            network.train(training)
+            total += passes * counter.get_total_flops() * len(views) * len(views[0])
+        return total
+
+
+class Job(ExitStack):
+    """The ranks of one contender, as the benchmark's own process sees them."""
+
+    def __init__(
+        self, kind: type[Contender], plan: Plan, case: tuple[Any, ...], ranks: int
+    ) -> None:
+        super().__init__()
+        context, port = multiprocessing.get_context("spawn"), launcher.free_port()
+        self.connections = []
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            environment = launcher.rank_environment(rank, ranks, port)
+            process = context.Process(target=serve, args=(theirs, environment, kind, plan, case))
+            process.start()
+            theirs.close()
+            self.callback(process.join)
+            self.connections.append(self.enter_context(ours))
+
+    def send(self, *call: object) -> None:
+        for connection in self.connections:
+            connection.send(call)
+
+    def answer(self) -> Any:
+        first, *_ = (connection.recv() for connection in self.connections)
+        return first
+
+    def ask(self, *call: object) -> Any:
+        self.send(*call)
+        return self.answer()
+
+
+def serve(
+    connection: Connection,
+    environment: dict[str, str],
+    kind: type[Contender],
+    plan: Plan,
+    case: tuple[Any, ...],
+) -> None:
+    def work() -> None:
+        logs.console.quiet = True
+        with Run(plan.method(*case)) as run, suppress(EOFError):
+            contender = kind(plan, run)
+            while True:
+                name, *arguments = connection.recv()
+                connection.send(getattr(contender, name)(*arguments))
+
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)  # a DataLoader's usual way
+    job.run_rank(work)
