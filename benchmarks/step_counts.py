@@ -108,7 +108,7 @@ class CountingCompiler(compiler.Compiler):
         )
 
     def call(self, function: Any, varying: Any, in_lockstep: bool, args: Any, kwargs: Any) -> Any:
-        with _disable_current_modes():
+        with _disable_current_modes(), compiler.backward_options(args[0]):
             fused = torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False)
             return fused(*args, **kwargs)
 

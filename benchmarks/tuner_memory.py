@@ -44,7 +44,8 @@ def settings_of(values, folder):
 
 
 def reachable_storages():
-    tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
+    tensors = [one for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)]
+    tensors = [one for one in tensors if not torch._is_functional_tensor(one)]  # the compiler's
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
     return [one.untyped_storage() for one in tensors if one.is_cpu and not one.is_sparse]
 

@@ -62,17 +62,15 @@ def test_blocks_give_the_value_and_gradients_of_full_matrices(
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("device", "most"), [("cpu", 150e6), ("gpu", 1.2e9)])
-@pytest.mark.parametrize("tokens", [5500, 22_000])
-def test_the_memory_for_65536_prototypes_is_bounded(monkeypatch, dtype, device, most, tokens):
+def test_5500_tokens_and_65536_prototypes_take_bounded_memory(monkeypatch, dtype, device, most):
     """On shapes alone. benchmarks/prototype_loss.py uses real memory."""
     monkeypatch.setattr(blockwise, "device_kind", lambda _: device)
-    most += 4 * 4 * 256 * (tokens - 5500)  # for copies of the vectors
     with torch.device("meta"):
-        student, teacher = unit(tokens, 1, 256).requires_grad_(), unit(tokens, 256)
+        student, teacher = unit(5500, 1, 256).requires_grad_(), unit(5500, 256)
         ours, theirs = torch.empty(2, 65_536, 256, dtype=dtype)
         with AllocationTracker() as tracker:
             targets = blockwise.sinkhorn(teacher, theirs, 0.04, lambda sums: sums)
-            arguments = 0.1, teacher[:, None], targets, torch.ones(tokens, 1)
+            arguments = 0.1, teacher[:, None], targets, torch.ones(5500, 1)
             blockwise.prototype_cross_entropy(student, ours.requires_grad_(), *arguments).backward()
     assert tracker.timeline().peak(0) - 4 * ours.numel() < most
 

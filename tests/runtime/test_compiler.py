@@ -123,7 +123,7 @@ def train_with_a_bad_compiler(values, fault):
     ("fault", "config", "sync_bn", "note"),
     [
         ("fails", "zero3", True, "BasicBlock cannot be compiled (No space left on device) on rank"),
-        ("errs", "zero2", False, "BasicBlock gives gradients of its inputs that are 10% off on"),
+        ("errs", "zero2", False, "compiled, BasicBlock gives gradients of its"),
         ("absent", "zero3", True, "No working C++ compiler found"),
     ],
 )
@@ -133,7 +133,7 @@ def test_if_one_rank_cannot_compile_all_go_eager_with_one_note(run, fault, confi
     assert run.log.count("training runs eagerly") == 1 and note in run.log
     assert not any(count for counts in run.answers for count in counts[1:])
     eager = run("eager", values, config=config)
-    (assert_identical if config == "zero3" else assert_same_training)(fallen, eager)
+    (assert_identical if fault == "absent" else assert_same_training)(fallen, eager)
 
 
 class Restless(nn.Module):

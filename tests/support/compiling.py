@@ -10,14 +10,25 @@ from support.small_runs import train
 
 @contextmanager
 def expecting_no_fallback():
-    from outrigger.runtime.compiler import Compiler
+    from outrigger.runtime import compiler
 
-    def settle(compiler, real=Compiler._settle):
-        assert compiler._problem is None, compiler._problem
-        real(compiler)
+    def settle(self, real=compiler.Compiler._settle):
+        assert self._problem is None, self._problem
+        real(self)
 
-    with mock.patch.object(Compiler, "_settle", settle):
+    def compare(*arguments, real=compiler._compare):
+        compared.append(-compiler.graphs_compiled())
+        problem = real(*arguments)
+        compared.append(compiler.graphs_compiled())
+        return problem
+
+    compared, before = [], compiler.graphs_compiled()
+    with (
+        mock.patch.object(compiler.Compiler, "_settle", settle),
+        mock.patch.object(compiler, "_compare", compare),
+    ):
         yield
+    assert compiler.graphs_compiled() - before == sum(compared), "a graph was not compared"
 
 
 def train_compiled(values, backend="aot_eager", falls_back=False):

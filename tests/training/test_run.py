@@ -4,6 +4,8 @@ import json
 import math
 import re
 import shutil
+import time
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -287,9 +289,37 @@ def test_a_run_that_began_with_the_methods_defaults_keeps_them_under_its_command
     assert "by adamw's default: --lr 0.00015, --weight-decay 0.1" in log
 
 
-def test_by_default_each_epoch_and_the_end_are_saved(run, tmp_path):
-    run("run", iters=9)
-    assert [p.name for p in checkpoint_folders(tmp_path / "run")] == ["step-4", "step-8", "step-9"]
+def train_with_slow_steps(values, minutes):
+    """By the saver's clock, each step takes so long."""
+    from outrigger.training import checkpoint_saving
+    from outrigger.training.trainer import Trainer
+
+    steps = []
+
+    def step(trainer, number, views, real=Trainer.step):
+        steps.append(number)
+        return real(trainer, number, views)
+
+    clock = SimpleNamespace(monotonic=lambda: 60 * minutes * len(steps), sleep=time.sleep)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "step", step)
+        patch.setattr(checkpoint_saving, "time", clock)
+        train(values)
+
+
+@pytest.mark.parametrize(
+    ("minutes", "saved"), [(0, [9]), (1, [8, 9]), (2, [4, 8, 9]), (11, [3, 4, 7, 8, 9])]
+)
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+def test_by_default_epochs_are_saved_at_least_five_minutes_apart(
+    ranks, data, tmp_path, device, minutes, saved
+):
+    values = SMALL | METHODS["mocov3"] | {"data": data["images"], "output_dir": tmp_path}
+    values |= {"iters": 9, "keep": 9, "precision": "fp32"}
+    ranks(2, device)(train_with_slow_steps, values, minutes)
+    if device == "simulated":  # which hears of the half hour one step late
+        saved = [step for step in saved if step not in (3, 7)]
+    assert [p.name for p in checkpoint_folders(tmp_path)] == [f"step-{step}" for step in saved]
 
 
 def test_resuming_passes_over_damage_and_lists_each_step_once(run, tmp_path):

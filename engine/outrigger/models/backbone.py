@@ -4,7 +4,7 @@ It is no `nn.Module`, so the encoder's tensors keep their names. `vit.py` has th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -25,6 +25,17 @@ class Backbone:
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
 
+    def resize_inputs(self, resize: Callable[[Tensor], Tensor]) -> None:
+        """Give the encoder pixels of a size that it can take, however it is called."""
+        vars(self.module)["_resize_input"] = (
+            resize  # on the module, which other backbones may adapt
+        )
+        self.module.register_forward_pre_hook(lambda _, inputs: resize(inputs[0]))
+
+    def _resized(self, pixels: Tensor) -> Tensor:
+        resize = vars(self.module).get("_resize_input")
+        return resize(pixels) if resize else pixels
+
     def blocks(self) -> list[nn.Module]:
         """Return the units of activation checkpointing, compilation and ZeRO-3's gathering."""
         return repeated_blocks(self.module)
@@ -35,7 +46,7 @@ class Backbone:
 
     def pooled_and_map(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Return `(batch, width)` and `(batch, rows, columns, width)`. The widths may differ."""
-        module = self.module
+        module, pixels = self.module, self._resized(pixels)
         if hasattr(module, "forward_features") and hasattr(module, "forward_head"):
             features = module.forward_features(pixels)
             pooled = module.forward_head(features)

@@ -1,4 +1,4 @@
-"""Selective activation recomputation for LayerNorm and GELU, in eager mode.
+"""Selective activation recomputation for LayerNorm and GELU.
 
 Their inputs are kept anyway, so their outputs need not be. It saves a third of a ViT's activations,
 and no matrix product is repeated.
@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from timm import layers
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-def mark_cheap_layers(module: nn.Module) -> None:
-    from timm import layers
-
-    for layer in module.modules():
+def mark_cheap_layers(block: nn.Module) -> None:
+    vars(block)["recomputes_cheap_layers"] = True  # for the compiler, which has its own way
+    for layer in block.modules():
         if type(layer) in (nn.LayerNorm, layers.LayerNorm, nn.GELU, layers.GELU):
             layer.register_forward_hook(_note_recipe)
 

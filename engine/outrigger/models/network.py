@@ -64,7 +64,8 @@ class Network(nn.Module):
     def blocks(self) -> list[nn.Module]:
         """Return the encoder's blocks and the heads: what is compiled, and what ZeRO-3 gathers."""
         heads = (head for head in self.children() if head is not self.encoder)
-        return self.backbone.blocks() + [stack for head in heads for stack in _stacks(head)]
+        stacks = [stack for head in heads for stack in _stacks(head)]
+        return list(dict.fromkeys(self.backbone.blocks() + stacks))
 
     def forward(self, views: Sequence[Tensor]) -> Any:
         """Embed uint8 views, each `(batch, H, W, 3)`, as fp32 `(batch, views, dim)`.

@@ -34,6 +34,9 @@ class _Packed(nn.Module):
     """Called without a `packing`, it is timm's block."""
 
     attn: Any
+    norm1: Any
+    norm2: Any
+    mlp: Any
     attend: Callable[..., Tensor] | None = None
     """In place of PyTorch's attention."""
     varying_inputs = ("read",)
@@ -74,7 +77,7 @@ class _Packed(nn.Module):
     def _attended(self, x: Tensor, packing: Packing) -> Tensor:
         attn, shapes, outputs = self.attn, packing.shapes, []
         attend = self.attend or F.scaled_dot_product_attention
-        qkv = _queries_keys_values(attn, self.norm1(x))  # type: ignore[operator]
+        qkv = _queries_keys_values(attn, self.norm1(x))
         sizes = qkv.split([n * length for n, length in shapes]) if len(shapes) > 1 else [qkv]
         for own, shape, rope in zip(sizes, shapes, packing.ropes, strict=True):
             # Unbound before they are transposed, their gradients are stacked in this layout.
@@ -91,7 +94,7 @@ class _Packed(nn.Module):
         return self._layer_scale(1, self.attn.proj_drop(self.attn.proj(self.attn.norm(attended))))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        return self._layer_scale(2, self.mlp(self.norm2(x)))  # type: ignore[operator]
+        return self._layer_scale(2, self.mlp(self.norm2(x)))
 
     def _layer_scale(self, number: int, branch: Tensor) -> Tensor:
         raise NotImplementedError
@@ -99,12 +102,12 @@ class _Packed(nn.Module):
 
 class PackedBlock(_Packed, Block):
     def _layer_scale(self, number: int, branch: Tensor) -> Tensor:
-        return (self.ls1 if number == 1 else self.ls2)(branch)
+        return getattr(self, f"ls{number}")(branch)
 
 
 class PackedEvaBlock(_Packed, EvaBlock):
     def _layer_scale(self, number: int, branch: Tensor) -> Tensor:
-        gamma = self.gamma_1 if number == 1 else self.gamma_2
+        gamma = getattr(self, f"gamma_{number}")
         return branch if gamma is None else gamma * branch
 
 
@@ -124,7 +127,8 @@ def _can_pack(block: Any) -> bool:
     """Whether all but the attention is known to treat each token by itself."""
     return isinstance(block, _Packed) or (
         type(block) in _PACKED
-        and type(block.attn) in (layers.Attention, EvaAttention)
+        and type(block.attn) in (layers.Attention, layers.AttentionRope, EvaAttention)
+        and getattr(block.attn, "num_kv_groups", 1) == 1
         and getattr(block.attn, "gate", None) is None
         and type(block.mlp) in _MLPS
         and isinstance(block.norm1, _NORMS)

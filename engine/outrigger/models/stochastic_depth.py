@@ -58,7 +58,7 @@ def drop_a_share(rate: float, branches: int, shapes: Shapes, device: torch.devic
 
 def drop_by_chance(layer: nn.Module, shapes: Shapes, x: Tensor) -> Drop | None:
     """timm's form: its `DropPath` decides for each crop, and the branch computes all of them."""
-    if not (layer.training and getattr(layer, "drop_prob", 0)):
+    if not layer.training or getattr(layer, "drop_prob", 0.0) == 0:
         return None
     gains = [layer(x.new_ones(crops, 1)).expand(-1, length).flatten() for crops, length in shapes]
     return Drop(concatenated(gains)[:, None], shapes)

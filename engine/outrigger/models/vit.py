@@ -55,7 +55,7 @@ class VitBackbone(Backbone):
         return int(self.module.patch_embed.feat_ratio())
 
     def blocks(self) -> list[nn.Module]:
-        return list(self.module.blocks.children())
+        return list(self.module.blocks.children())  # each once, even if it runs twice
 
     def set_drop_path(self, rate: float) -> None:
         """Give each residual branch of every block the same `rate`, as DINOv2 does."""
@@ -66,7 +66,8 @@ class VitBackbone(Backbone):
 
     def recompute_cheap_activations(self) -> None:
         self._is_lean = True
-        mark_cheap_layers(self.module.blocks)
+        for block in self.blocks():
+            mark_cheap_layers(block)
 
     def pooled(self, crops: Sequence[Tensor]) -> Tensor:
         if not (self._packs and self._pools_class_token):
@@ -86,7 +87,7 @@ class VitBackbone(Backbone):
         with self._saving():
             if self._packs and self._has_class_token:
                 read = vit.fc_norm(self._read(crops, places, masking))  # this or `norm` is a norm
-                return read.split([len(read) - len(places), len(places)])  # type: ignore[no-any-return]
+                return read.split([len(read) - len(places), len(places)])
             sizes = self._all_tokens(crops, masking)
         normed = [vit.fc_norm(tokens) for tokens in sizes]
         classes = [
@@ -104,7 +105,7 @@ class VitBackbone(Backbone):
     ) -> Tensor:
         """Return the class tokens and then those at `places`. The last block computes no others."""
         x, packings = self._embedded(crops, masking)
-        *blocks, last = self.blocks()
+        *blocks, last = self.module.blocks
         for block, packing in zip(blocks, packings, strict=False):
             x = block(x, packing=packing)
         read, start = [], 0
@@ -121,11 +122,12 @@ class VitBackbone(Backbone):
         """Return `(crops, tokens, width)` for each size, as timm's `forward_features` does."""
         vit = self.module
         if not self._packs:
+            crops = list(map(self._resized, crops))
             with vit.patch_embed.register_forward_hook(lambda *call: _masked(call[2], masking)):
                 first = vit.forward_features(crops[0])
             return [first, *map(vit.forward_features, crops[1:])]
         x, packings = self._embedded(crops, masking)
-        for block, packing in zip(self.blocks(), packings, strict=True):
+        for block, packing in zip(vit.blocks, packings, strict=True):
             x = block(x, packing=packing)
         sizes = vit.norm(x).split([count * length for count, length in packings[0].shapes])
         return [
@@ -138,7 +140,7 @@ class VitBackbone(Backbone):
         """Return the packed tokens that enter the first block, and how each block takes them."""
         vit, sizes, ropes = self.module, [], []
         for number, pixels in enumerate(crops):
-            patches = _masked(vit.patch_embed(pixels), None if number else masking)
+            patches = _masked(vit.patch_embed(self._resized(pixels)), None if number else masking)
             tokens = vit._pos_embed(patches)
             tokens, rope = tokens if isinstance(vit, Eva) else (tokens, None)
             sizes.append(tokens)
@@ -149,14 +151,14 @@ class VitBackbone(Backbone):
         return x, [
             Packing(
                 shapes,
-                tuple(rope[number] if by_block else rope for rope in ropes),
+                tuple(rope[number] if rope is not None and by_block else rope for rope in ropes),
                 tuple(drops[2 * number : 2 * number + 2]),
             )
             for number in range(len(drops) // 2)
         ]
 
     def _drops(self, shapes: Shapes, x: Tensor) -> Sequence[Drop | None]:
-        blocks: list[Any] = self.blocks()
+        blocks = self.module.blocks
         if self._drop_path and self.module.training:
             return drop_a_share(self._drop_path, 2 * len(blocks), shapes, x.device)
         layers = [layer for block in blocks for layer in (block.drop_path1, block.drop_path2)]

@@ -28,8 +28,9 @@ class Pass:
         """Every run has the same inputs, random draws and running statistics."""
         module, device = self.module or nn.Identity(), collectives.device()
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-        args, kwargs = tree_map_only(Tensor, _own_copy, (self.args, self.kwargs))
-        inputs = [x for x in _tensors((args, kwargs)) if x.requires_grad]
+        copies = {x: _own_copy(x) for x in _tensors((self.args, self.kwargs))}
+        args, kwargs = tree_map_only(Tensor, lambda x: copies[x][1], (self.args, self.kwargs))
+        inputs = [leaf for leaf, _ in copies.values() if leaf.requires_grad]
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         gpus = [] if device.type == "cpu" else [device]
         try:
@@ -38,41 +39,46 @@ class Pass:
                 # In place of any hooks around the call, such as those of a checkpoint.
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
             ):
-                outputs = _tensors(function(*args, **kwargs))
-                moved = [now.clone() for now, before in buffers if not now.equal(before)]
-                gradients = _gradients(outputs, inputs + trained)
+                outputs = [y for y in _tensors(function(*args, **kwargs)) if y.is_floating_point()]
+                moved = [now - before for now, before in buffers if now.is_floating_point()]
+                gradients = _gradients(outputs, [*inputs, *trained])
             return {
                 "outputs": [output.detach() for output in outputs],
                 "gradients of its inputs": gradients[: len(inputs)],
                 "gradients of its parameters": gradients[len(inputs) :],
-                "statistics": moved,
+                "running statistics": moved,
             }
         finally:
             for buffer, before in buffers:
                 buffer.data.copy_(before)  # past autograd, which may hold it from an earlier call
 
 
-def difference(found: Results, expected: Results) -> str | None:
-    """Return the first kind of result that differs by more than rounding explains."""
-    dtypes = {tensor.dtype for tensors in expected.values() for tensor in tensors}
-    tolerance = max(TOLERANCES.get(dtype, FP32_TOLERANCE) for dtype in dtypes)
+def largest_gap(found: Results, expected: Results) -> tuple[str, float]:
+    """Return the kind of result that differs most, and by how much in relative norm."""
+    gaps = {"results": 0.0}
     for kind, tensors in expected.items():
-        if [t.shape for t in tensors] != [t.shape for t in found[kind]]:
-            return f"other {kind}"
         size = _norm(tensors)
-        gap = _norm([ours - theirs for ours, theirs in zip(found[kind], tensors, strict=True)])
-        if math.isfinite(size) and not gap <= tolerance * size:  # an overflow says nothing
-            return f"{kind} that are {gap / size if size else math.inf:.0%} off"
-    return None
+        if math.isfinite(size):  # an overflow in eager code says nothing
+            gap = _norm([ours - theirs for ours, theirs in zip(found[kind], tensors, strict=True)])
+            gaps[kind] = gap / max(size, 1e-30) if math.isfinite(gap) else math.inf
+    return max(gaps.items(), key=lambda pair: pair[1])
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
-    """No leaf, so that the function may change it in place."""
-    return tensor.detach().requires_grad_(tensor.requires_grad).clone()
+def tolerance(results: Results) -> float:
+    dtypes = {tensor.dtype for tensors in results.values() for tensor in tensors}
+    return max((TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=FP32_TOLERANCE)
+
+
+def _own_copy(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a leaf, and a copy that may be changed in place. Other strides would compile anew."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+    leaf = tensor.detach().as_strided((span,), (1,)).requires_grad_(tensor.requires_grad)
+    return leaf, leaf.clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_floating_point()]
+    return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
 def _gradients(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
@@ -88,6 +94,5 @@ def _noise_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _norm(tensors: list[Tensor]) -> float:
-    floats = (tensor for tensor in tensors if tensor.is_floating_point())
-    wide = ((tensor, torch.promote_types(tensor.dtype, torch.float32)) for tensor in floats)
+    wide = ((tensor, torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors)
     return math.hypot(*(float(torch.linalg.vector_norm(t, dtype=dtype)) for t, dtype in wide))

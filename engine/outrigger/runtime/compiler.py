@@ -7,7 +7,7 @@ import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from outrigger.models.encoders import first_line
-from outrigger.runtime.compile_check import Pass, difference
+from outrigger.runtime.compile_check import Pass, largest_gap, tolerance
 from outrigger.runtime.distributed import collectives, watchdog
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ WATCHED_STEPS = 4
 """For so long the ranks compare notes after each step. By then nothing should compile."""
 
 # Dropout then draws what it draws in eager mode, so the two can be compared and exchanged.
-INDUCTOR = {"fallback_random": True}
+INDUCTOR: dict[str, Any] = {"fallback_random": True}
 # Blocks of one class share their code, and each of their shapes counts as a recompilation.
 DYNAMO = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
 
@@ -66,7 +66,7 @@ class Compiler:
     def __init__(self, is_on: bool) -> None:
         self.is_on = is_on
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
-        self._agrees: dict[Any, bool] = {}
+        self._compared: set[Any] = set()
         self._problem: str | None = None
         self._graphs: list[int] = []
         """How many there were after each of the first steps."""
@@ -81,8 +81,7 @@ class Compiler:
         _tell_the_watchdog()
         _active = self
         try:
-            with torch._dynamo.config.patch(DYNAMO), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module=r"torch\._(inductor|dynamo|functorch)")
+            with torch._dynamo.config.patch(DYNAMO):
                 yield
         finally:
             _active = None
@@ -100,7 +99,7 @@ class Compiler:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        if not self.is_on:
+        if not self.is_on or (self._problem and not in_lockstep):
             return function(*args, **kwargs)
         if function not in self._functions:
             self._functions[function] = torch.compile(
@@ -110,13 +109,15 @@ class Compiler:
         module = args[0] if isinstance(args[0], nn.Module) else None
         shapes = (x.shape[1:] for x in args if isinstance(x, Tensor))
         use = function, module, torch.is_grad_enabled(), *shapes
-        if use not in self._agrees:
+        if use not in self._compared:
+            self._compared.add(use)
             problem = _compare(function, fused, Pass(module, args, kwargs))
-            self._agrees[use], self._problem = not problem, self._problem or problem
+            self._problem = self._problem or problem
             watchdog.note_progress()
             if in_lockstep:
                 self._settle()
-        return (fused if self.is_on and self._agrees[use] else function)(*args, **kwargs)
+            return self.call(function, varying, in_lockstep, args, kwargs)
+        return fused(*args, **kwargs)
 
     def _settle(self) -> None:
         """A collective."""
@@ -130,6 +131,15 @@ class Compiler:
         if collectives.rank() == 0:
             where = "" if len(set(problems)) == 1 else f" on {collectives.name(rank)}"
             log.warning("training runs eagerly, without torch.compile: %s%s", problems[rank], where)
+
+
+def backward_options(module: nn.Module | None) -> AbstractContextManager[Any]:
+    """The backward pass is compiled with the forward pass, so that both fail at one place."""
+    # Under any budget below 1, the partitioner first recomputes all but the matrix products.
+    budget = 0.99 if hasattr(module, "recomputes_cheap_layers") else 1.0
+    return torch._functorch.config.patch(
+        force_non_lazy_backward_lowering=True, activation_memory_budget=budget
+    )
 
 
 def graphs_compiled() -> int:
@@ -151,7 +161,7 @@ def _compare(eager: Callable[..., Any], fused: Callable[..., Any], trial: Pass) 
     name = type(trial.module).__name__ if trial.module is not None else eager.__name__.strip("_")
     expected, graphs, started = trial.run(eager), graphs_compiled(), time.monotonic()
     try:
-        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        with backward_options(trial.module), warnings.catch_warnings(action="ignore"):
             found = trial.run(fused)
     except torch.OutOfMemoryError:
         raise
@@ -162,8 +172,9 @@ def _compare(eager: Callable[..., Any], fused: Callable[..., Any], trial: Pass) 
         return f"{name} {CANNOT} ({first_line(cause)})"
     if graphs_compiled() > graphs:
         log.info("compiled %s in %.0f s", name, time.monotonic() - started)
-    gap = difference(found, expected)
-    return gap and f"compiled, {name} gives {gap}"
+    kind, gap = largest_gap(found, expected)
+    log.debug("compiled, %s gives %s that are %.1e off", name, kind, gap)
+    return None if gap <= tolerance(expected) else f"compiled, {name} gives {kind} {gap:.0%} off"
 
 
 def _tell_the_watchdog() -> None:

@@ -43,7 +43,8 @@ def parallelize_teacher(
     prepare(teacher, placement.dtype, sync_bn, take)
     if placement.compiles:
         compile_blocks(teacher, gathers_weights=False)
-    join_views(teacher, always=placement.compiles)
+    if teacher.training:  # a frozen one has no collectives to share
+        join_views(teacher, always=placement.compiles)
 
 
 def checkpoint_blocks(network: Network) -> None:
@@ -53,7 +54,7 @@ def checkpoint_blocks(network: Network) -> None:
             f"{network.spec.arch} has no blocks to recompute; use --no-activation-checkpointing"
         )
     for block in blocks:
-        block.__class__ = _checkpointed(type(block))
+        block.__class__ = _checkpointed(type(block))  # type: ignore[arg-type]
 
 
 def compile_blocks(network: Network, gathers_weights: bool) -> list[nn.Module]:
@@ -61,7 +62,8 @@ def compile_blocks(network: Network, gathers_weights: bool) -> list[nn.Module]:
     blocks = network.blocks() + ([] if network.backbone.blocks() else [network.encoder])
     for block in blocks:
         varying = getattr(block, "varying_inputs", ())
-        block.__class__ = _compiled(type(block), varying, gathers_weights or spans_ranks(block))
+        in_lockstep = gathers_weights or spans_ranks(block)
+        block.__class__ = _compiled(type(block), varying, in_lockstep)  # type: ignore[arg-type]
     return blocks
 
 

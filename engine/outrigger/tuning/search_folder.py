@@ -129,8 +129,9 @@ def _identity(plan: Plan, generated: bool) -> str:
         if getattr(settings, name, former) == former
         and not (name in Settings.model_fields and is_taken(type(settings), name))
     } - {"sync_bn_scope"}  # which every search has had
+    compiles = {"compile": plan.hardware.on_gpu if settings.compile is None else settings.compile}
     facts = [
-        settings.model_dump(mode="json", exclude=_BESIDE_THE_POINT | unused),
+        settings.model_dump(mode="json", exclude=_BESIDE_THE_POINT | unused) | compiles,
         plan.model.base,
         generated,
         asdict(plan.hardware),

@@ -7,10 +7,11 @@ import pytest
 import torch
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
+from timm.layers import Attention
 from torch import nn
 from torch.nn import functional as F
 
-from outrigger.models.encoders import build_encoder
+from outrigger.models.encoders import build_encoder, graph_nodes
 from outrigger.models.network import Network
 from outrigger.runtime.layers import cpu_attention, cpu_layers
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
@@ -78,18 +79,28 @@ def test_the_layers_compile_into_one_graph_in_half_precision():
 def test_attention_in_bf16_has_the_same_value_and_nearly_the_same_gradients(monkeypatch, block):
     monkeypatch.setattr(cpu_attention, "BLOCK", block)
     torch.manual_seed(0)
-    qkv, upstream = 2 * torch.randn(3, 5, 4, 19, 8), torch.randn(5, 4, 19, 8).bfloat16()
-    qkv[1] += 10  # as in trained ViTs, the keys have much in common
-    ours, stock = cpu_attention.attention, F.scaled_dot_product_attention
+    stock, x = Attention(32, num_heads=4, qkv_bias=True), torch.randn(5, 19, 32)
+    stock.qkv.bias.data[32:64] = 10  # as in trained ViTs, the keys have much in common
+    stock.qkv.weight.data *= 3
+    ours, fused = cpu_attention.attention, F.scaled_dot_product_attention
     results = []
-    for attend, dtype in ((ours, torch.bfloat16), (stock, torch.bfloat16), (stock, torch.float32)):
-        own = qkv.bfloat16().to(dtype).requires_grad_()
-        (y := attend(*own, dropout_p=0.0)).backward(upstream.to(dtype))
-        results.append((y, *own.grad))
+    for attend, dtype in ((ours, torch.bfloat16), (fused, torch.bfloat16), (fused, torch.float32)):
+        layer, own = copy.deepcopy(stock).bfloat16().to(dtype), x.bfloat16().to(dtype)
+        heads = layer.qkv(own.requires_grad_()).view(5, 19, 3, 4, 8).permute(2, 0, 3, 1, 4)
+        y = layer.proj(attend(*heads, dropout_p=0.0).transpose(1, 2).flatten(2))
+        y.backward(x.to(dtype))
+        results.append((y, own.grad, layer.qkv.weight.grad))
     assert torch.equal(results[0][0], results[1][0])
     assert not torch.equal(results[0][1], results[1][1])
     for found, fused, exact in zip(*results, strict=True):
         assert (found - exact).norm() < 1.5 * (fused - exact).norm()
+
+
+def test_a_vit_takes_that_attention_on_a_cpu_with_bf16(monkeypatch):
+    monkeypatch.setattr(cpu_layers, "_HAS_BF16", True)
+    use_cpu_layers(network := Network(build_encoder("test_vit", 32)).bfloat16())
+    features = network.backbone.pooled([torch.randn(2, 3, 32, 32).bfloat16()])
+    assert sum(node.name() == "_AttentionBackward" for node in graph_nodes(features.grad_fn)) == 6
 
 
 def test_swins_fused_attention_and_deeper_mask_change_no_feature():

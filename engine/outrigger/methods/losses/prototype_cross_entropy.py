@@ -101,7 +101,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         ctx.dtype, prototypes = prototypes.dtype, _for_products(prototypes)
         theirs, dtype = _for_products(targets.prototypes), prototypes.dtype
-        weighted, gain = student * weights[:, :, None], 1.0
+        weighted, gain = student * weights[:, :, None], student.new_ones(())
         if dtype != torch.float32 and len(student):
             # No loss scale has been applied yet, so the products are kept in fp16's range by hand.
             gain = FP16_ROOM / weighted.abs().sum(dim=(0, 1)).max().clamp(min=1e-20)

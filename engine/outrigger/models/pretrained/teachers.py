@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.models.architectures import base_name, has_one_size, shapes_only
+from outrigger.models.backbone import Backbone
 from outrigger.models.encoders import patch_side
 from outrigger.models.heads import head_like
 from outrigger.models.network import Network
@@ -61,12 +62,12 @@ def load_teacher(
         arch = supplied_arch(weights, arch)
         if has_one_size(stored_spec(weights, arch)):
             encoder = restore(weights, arch=arch)
-            encoder.module.register_forward_pre_hook(partial(resize_input, encoder.spec.cropsize))
+            Backbone(encoder.module).resize_inputs(partial(resize_input, encoder.spec.cropsize))
         else:
             encoder = restore(weights, arch=arch, extra_sizes=tuple(sizes))
             if dense:
                 resize = partial(resize_to_whole_patches, patch_side(encoder.module))
-                encoder.module.register_forward_pre_hook(resize)
+                Backbone(encoder.module).resize_inputs(resize)
         projector, found_dim = None, encoder.width
         if not dense:
             projector, found_dim = load_projector(weights, encoder.width)
@@ -80,14 +81,14 @@ def load_teacher(
     return Teacher(network, found_family, encoder.spec.arch, found_dim, mark)
 
 
-def resize_input(size: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    return _resized(inputs[0], (size, size))
+def resize_input(size: int, pixels: Tensor) -> Tensor:
+    return _resized(pixels, (size, size))
 
 
-def resize_to_whole_patches(patch: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def resize_to_whole_patches(patch: int, pixels: Tensor) -> Tensor:
     """Padding would shift the teacher's grid against the student's."""
-    height, width = (patch * max(1, int(side / patch + 0.5)) for side in inputs[0].shape[2:])
-    return _resized(inputs[0], (height, width))
+    height, width = (patch * max(1, int(side / patch + 0.5)) for side in pixels.shape[2:])
+    return _resized(pixels, (height, width))
 
 
 def _resized(pixels: Tensor, shape: tuple[int, int]) -> Tensor:

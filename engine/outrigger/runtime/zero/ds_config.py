@@ -63,7 +63,6 @@ RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "quantization.subchannel.enabled": ((False,), _UNQUANTIZED),
     "zero_optimization.stage3_module_granularity_threshold": ((0,), _LAYERS),
     "zero_optimization.leaf_module": (({},), _LAYERS),
-    "zero_optimization.parameter_alignment": ((True,), "compiled kernels rely on the alignment"),
     "zero_optimization.legacy_stage1": ((False,), "DeepSpeed no longer has it"),
     "expert_parallel.enabled": ((False,), _WHOLE),
     "hybrid_engine.enabled": ((False,), _OWN_LOOP),
