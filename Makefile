@@ -12,7 +12,7 @@ REPORT ?= gpu-report.md
 REPORT_VENV ?= .venv-report
 SITE := import site; print(*site.getsitepackages(), sep="\n")
 
-.PHONY: demo test test-gpu test-cluster test-versions gpu-wheels gpu-report bench lint install
+.PHONY: demo test test-gpu test-compiled test-cluster test-versions gpu-wheels gpu-report bench lint install
 
 demo: $(INSTALLED)
 	$(BIN)/outrigger demo
@@ -22,6 +22,9 @@ test: $(INSTALLED)
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
+
+test-compiled: $(INSTALLED)
+	$(BIN)/pytest -m compiled
 
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest -m cluster

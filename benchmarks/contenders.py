@@ -6,7 +6,6 @@ Within one process, the baseline would share the allocator's settings with Outri
 import multiprocessing
 import os
 import statistics
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import repeat
@@ -56,10 +55,9 @@ class Contender:
         return [self.train(self.ready, 1) for _ in range(steps)]
 
     def warm_up(self) -> dict[str, Any]:
-        """Return the first losses, and the seconds that they took. Compiling happens here."""
+        """Return the first losses, and facts of the run. Compiling happens here."""
         self.start()
-        started = time.perf_counter()
-        facts = {"losses": self.first_losses(2), "start": time.perf_counter() - started}
+        facts = {"losses": self.first_losses(2)}
         settings, placement = self.run.method.settings, self.run.placement
         if self.plan.on_gpu:
             self.train(self.ready, 20)  # until the loss scale has settled
@@ -67,7 +65,7 @@ class Contender:
             self.train(self.ready, 1)
             torch.cuda.empty_cache()
         facts |= {"batch": settings.batch_size, "precision": placement.precision}
-        return facts | {"peak": peak_memory(), "workers": job.default_workers()}
+        return facts | {"peak": peak_memory()}
 
     def turn(self, from_jpegs: bool) -> float:
         """Return the seconds of a step."""

@@ -24,7 +24,7 @@ CONTENDERS = {  # and whether it is compiled
     "compiled": (Contender, True),
 }
 HEADER = ["Run", "Contender", "Samples/s from JPEGs", "Relative", "On ready batches", "Relative"]
-HEADER += ["Share of a matrix product's FLOP/s", "Peak, GB", "First two steps, s"]
+HEADER += ["Share of a matrix product's FLOP/s", "Peak, GB"]
 
 
 def check_losses(facts: dict[str, dict[str, Any]], has_dropout: bool) -> None:
@@ -70,7 +70,7 @@ def compare(plan: Plan, case: str, names: list[str], ranks: int) -> list[list[ob
             ]
         ideal = [flops * each for each in seconds["product"]]
         cells += [ratio(ideal, seconds[name, False], ".0%") if flops else ""]
-        cells += [f"{facts[name]['peak'] / 1e9:.1f}", f"{facts[name]['start']:.0f}"]
+        cells += [f"{facts[name]['peak'] / 1e9:.1f}"]
         return [f"{title}, batch {batch}, {facts[name]['precision']}", name, *cells]
 
     return [row(name) for name in names]

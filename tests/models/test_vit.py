@@ -138,14 +138,15 @@ def test_remaking_cheap_activations_saves_memory_and_changes_no_bit(kind):
     lean.recompute_cheap_activations()
     for backbone in (VitBackbone(plain), lean):
         with AllocationTracker() as tracker:
-            outputs = backbone.tokens([noise(64, 8)], PLACES)
+            outputs = backbone.tokens([noise(64, 8), noise(32, 4)], PLACES)
         kept.append(tracker.alive[0])
         results.append(with_gradients(backbone.module, *outputs))
-    tokens, width = 8 * (16 + plain.num_prefix_tokens), plain.embed_dim
+    tokens, width = 8 * 16 + 4 * 4 + 12 * plain.num_prefix_tokens, plain.embed_dim
     after_attention = [tokens] * len(plain.blocks)
     if plain.cls_token is not None:
-        after_attention[-1] = 8 + len(PLACES)
+        after_attention[-1] = 12 + len(PLACES)
     hidden = plain.blocks[0].mlp.fc1.out_features
     spared = sum(tokens * width + rows * (width + hidden) for rows in after_attention)
+    spared += tokens * width * after_attention.count(tokens)  # attention's outputs, joined
     assert kept[0] - kept[1] == pytest.approx(4 * spared, rel=0.01)
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -26,6 +26,16 @@ def not_keeping_cheap_outputs() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
+def cheaply_concatenated(tensors: list[Tensor]) -> Tensor:
+    """For tensors that are kept anyway, as attention's outputs are."""
+    if len(tensors) == 1:
+        return tensors[0]
+    output = torch.cat(tensors)
+    if not torch.compiler.is_compiling() and output.requires_grad:
+        vars(output)["remake"] = partial(torch.cat, [tensor.detach() for tensor in tensors])
+    return output
+
+
 def _note_recipe(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
     if torch.compiler.is_compiling() or not output.requires_grad:
         return

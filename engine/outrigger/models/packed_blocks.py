@@ -13,7 +13,7 @@ from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from outrigger.models.backbone import concatenated
+from outrigger.models.cheap_activations import cheaply_concatenated
 from outrigger.models.stochastic_depth import Drop, Shapes
 
 _NORMS = nn.LayerNorm | nn.RMSNorm | layers.RmsNorm
@@ -88,7 +88,7 @@ class _Packed(nn.Module):
             q = q if packing.reads_patches else q[:, :, :1]
             output = attend(q, k, v, dropout_p=attn.attn_drop.p if attn.training else 0.0)
             outputs.append(output.transpose(1, 2).flatten(0, 1).flatten(1))
-        return concatenated(outputs)
+        return cheaply_concatenated(outputs)
 
     def _projected(self, attended: Tensor) -> Tensor:
         return self._layer_scale(1, self.attn.proj_drop(self.attn.proj(self.attn.norm(attended))))
