@@ -165,7 +165,9 @@ def test_freezing_the_stem_freezes_nothing_else(arch, names):
     assert frozen(encoder) == names
 
 
-@pytest.mark.parametrize("arch", ["test_resnet", "test_vit", "shufflenet_v2_x0_5"])
+@pytest.mark.parametrize(
+    "arch", ["test_resnet", "test_vit", "shufflenet_v2_x0_5", "hrnet_w18_small"]
+)
 def test_activation_checkpointing_keeps_the_gradients_and_stores_less(arch):
     size = 80
     plain = build_encoder(arch, size, style="seed")

@@ -8,9 +8,12 @@ import torch
 from timm.models.vision_transformer import ResPostBlock
 from torch.utils.flop_counter import FlopCounterMode
 
+from outrigger.models.network import Network
 from outrigger.models.vit import VitBackbone
+from outrigger.runtime.distributed import watchdog
+from outrigger.runtime.layers.mixed_precision import prepare
 from outrigger.tuning.allocation_tracking import AllocationTracker
-from support.harness import relative_error
+from support.harness import as_encoder, relative_error
 from support.small_runs import register_models
 from support.weight_samples import noise, trained
 
@@ -95,6 +98,17 @@ def test_each_layer_runs_once_a_pass_and_the_last_block_only_on_what_is_read():
             run()
         flops.append(counter.get_total_flops())
     assert flops[0] < 0.92 * flops[1]
+
+
+def notes_progress():
+    prepare(network := Network(as_encoder(vit(), 64)), torch.float32, False)
+    watchdog._progress.clear()
+    network.features(torch.zeros(1, 64, 64, 3, dtype=torch.uint8))
+    return watchdog._progress.is_set()
+
+
+def test_a_packed_pass_counts_as_progress_as_during_a_long_knn_score(ranks):
+    assert ranks(1)(notes_progress) == [True]
 
 
 def test_timms_drop_path_drops_whole_crops_with_the_same_draws():

@@ -107,21 +107,25 @@ class Compiler:
             )
         fused = partial(_with_varying_rows, self._functions[function], varying)
         module = args[0] if isinstance(args[0], nn.Module) else None
-        shapes = (x.shape[1:] for x in args if isinstance(x, Tensor))
-        use = function, module, torch.is_grad_enabled(), *shapes
-        if use not in self._compared:
+        named = [*enumerate(args), *kwargs.items()]
+        shapes = (x.shape[key in varying :] for key, x in named if isinstance(x, Tensor))
+        is_new = (use := (function, module, torch.is_grad_enabled(), *shapes)) not in self._compared
+        if in_lockstep:  # the ranks compare together, even if their shapes differ
+            is_new = not self._graphs and _on_any_rank(is_new)
+        if is_new:
             self._compared.add(use)
             problem = _compare(function, fused, Pass(module, args, kwargs))
             self._problem = self._problem or problem
             watchdog.note_progress()
             if in_lockstep:
                 self._settle()
-            return self.call(function, varying, in_lockstep, args, kwargs)
+            if self._problem or not self.is_on:
+                return function(*args, **kwargs)
         return fused(*args, **kwargs)
 
     def _settle(self) -> None:
         """A collective."""
-        if not (self.is_on and collectives.all_sum(torch.tensor([float(bool(self._problem))]))):
+        if not (self.is_on and _on_any_rank(bool(self._problem))):
             return
         problems = collectives.all_gather_objects(self._problem)
         # A rank that cannot compile also spoils the others' comparison of a block with SyncBN.
@@ -145,6 +149,10 @@ def backward_options(module: nn.Module | None) -> AbstractContextManager[Any]:
 def graphs_compiled() -> int:
     """In this process, so far."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def _on_any_rank(holds: bool) -> bool:
+    return bool(collectives.all_sum(torch.tensor([float(holds)])))
 
 
 def _with_varying_rows(

@@ -2,11 +2,11 @@
 compilation by block, ZeRO."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from outrigger.models.network import Network
@@ -92,8 +92,15 @@ def _checkpointed(kind: type[nn.Module]) -> type[nn.Module]:
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return plain(block, *args, **kwargs)
+
+        def run(*tensors: Tensor) -> Any:
+            # A list is copied, since a block that changes it would be recomputed from the result.
+            return plain(block, *(list(x) if type(x) is list else x for x in args), **kwargs)
+
+        # These tell it whose random state to keep, and which may not be changed in place.
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         # The reentrant form would make ZeRO reduce a gradient once for each view.
-        return checkpoint(partial(plain, block, **kwargs), *args, use_reentrant=False)
+        return checkpoint(run, *tensors, use_reentrant=False)
 
     return _subclass(kind, forward)
 

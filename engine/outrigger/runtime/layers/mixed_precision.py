@@ -31,7 +31,7 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync, take: Take | No
     """
     device, is_first = collectives.device(), collectives.rank() == 0
     replace_norms(network, sync_bn)
-    for part in (network, network.encoder):
+    for part in (network.encoder, *network.backbone.blocks()[:1]):  # a backbone may call only these
         part.register_forward_hook(watchdog.note_progress)
     if device.type == "cpu":
         use_cpu_layers(network)
