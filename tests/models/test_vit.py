@@ -100,6 +100,16 @@ def test_each_layer_runs_once_a_pass_and_the_last_block_only_on_what_is_read():
     assert flops[0] < 0.92 * flops[1]
 
 
+@pytest.mark.parametrize("name", ["", "blocks", "blocks.1", "blocks.1.attn"])
+def test_a_plug_ins_hook_or_patch_is_not_bypassed(name):
+    hooked, patched, pixels = vit(), vit(), noise(64)
+    hooked.get_submodule(name).register_forward_hook(lambda *call: call[2].flip(0))
+    part = patched.get_submodule(name)
+    part.forward = lambda *args, real=part.forward, **named: real(*args, **named).flip(0)
+    for module in (hooked, patched):
+        assert torch.equal(VitBackbone(module).pooled([pixels]), module(pixels))
+
+
 def notes_progress():
     prepare(network := Network(as_encoder(vit(), 64)), torch.float32, False)
     watchdog._progress.clear()

@@ -35,9 +35,9 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def run(ranks, data, tmp_path):
-    def run(name, values, work=train, *more, config="zero3", group=None):
+    def run(name, values, work=train, *more, config="zero3", group=None, **keys):
         own = {"data": data, "output_dir": tmp_path / name, "precision": "fp32", "iters": 5}
-        own["ds_config"] = write_config(tmp_path, config)
+        own["ds_config"] = write_config(tmp_path, config, **keys)
         run.answers = (group or ranks(2))(work, values | own, *more)
         run.log = (tmp_path / name / "train.log").read_text()
         return Result.read(tmp_path / name)
@@ -240,14 +240,21 @@ def misaligned_while_training(values):
         return function(*args, **kwargs)
 
     with mock.patch.object(Compiler, "call", call):
-        train(values | {"compile": True, "precision": "bf16"})
+        train(values | {"compile": True})
     return sum(address % 16 > 0 for address in addresses), len(addresses)
 
 
 @pytest.mark.parametrize(
-    ("size", "config"),
-    [(2, "zero0"), (2, "zero1"), (2, "zero2_offload"), (1, "zero3"), (2, "zero3")],
+    ("size", "config", "keys"),
+    [
+        (2, "zero1", {}),
+        (2, "zero2_offload", {}),
+        (1, "zero3", {"stage3_param_persistence_threshold": 20}),
+        (2, "zero3", {"stage3_use_all_reduce_for_fetch_params": True}),
+    ],
 )
-def test_every_parameter_lies_on_a_16_byte_boundary(run, ranks, size, config):
-    run("aligned", MOCO, misaligned_while_training, config=config, group=ranks(size))
+def test_every_parameter_lies_on_a_16_byte_boundary(run, ranks, size, config, keys):
+    where = {"config": config, "group": ranks(size), "zero_optimization": keys}
+    aligned = run("aligned", MOCO, misaligned_while_training, **where)
     assert all(misaligned == 0 < seen for misaligned, seen in run.answers)
+    assert_close(aligned, run("eager", MOCO, config="zero0"))

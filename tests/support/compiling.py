@@ -31,7 +31,7 @@ def expecting_no_fallback():
     assert compiler.graphs_compiled() - before == sum(compared), "a graph was not compared"
 
 
-def train_compiled(values, backend="aot_eager", falls_back=False):
+def train_compiled(values, backend="aot_eager", falls_back=False, work=train):
     """Return how many graphs each step compiled.
 
     `aot_eager` traces and differentiates as ever, but without the minutes of a C++ compiler.
@@ -56,5 +56,5 @@ def train_compiled(values, backend="aot_eager", falls_back=False):
         nullcontext() if falls_back else expecting_no_fallback(),
         mock.patch.object(Trainer, "step", step),
     ):
-        train(values | {"compile": True})
+        work(values | {"compile": True})
     return counts

@@ -16,6 +16,7 @@ from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, first_line, patch_side, trying_out
 from outrigger_data.errors import UserError
 
+RESIZE = "_resize_input"
 _HEADS = ("avgpool", "classifier", "fc", "head", "heads")
 
 
@@ -27,13 +28,11 @@ class Backbone:
 
     def resize_inputs(self, resize: Callable[[Tensor], Tensor]) -> None:
         """Give the encoder pixels of a size that it can take, however it is called."""
-        vars(self.module)["_resize_input"] = (
-            resize  # on the module, which other backbones may adapt
-        )
+        vars(self.module)[RESIZE] = resize  # on the module, which other backbones may adapt
         self.module.register_forward_pre_hook(lambda _, inputs: resize(inputs[0]))
 
     def _resized(self, pixels: Tensor) -> Tensor:
-        resize = vars(self.module).get("_resize_input")
+        resize = vars(self.module).get(RESIZE)
         return resize(pixels) if resize else pixels
 
     def blocks(self) -> list[nn.Module]:

@@ -132,7 +132,14 @@ def _can_pack(block: Any) -> bool:
         and getattr(block.attn, "gate", None) is None
         and type(block.mlp) in _MLPS
         and isinstance(block.norm1, _NORMS)
+        and not any(map(is_customised, block.modules()))
     )
+
+
+def is_customised(module: nn.Module, own_hooks: int = 0) -> bool:
+    """Whether a plug-in has patched or hooked its call, which packing would bypass or change."""
+    hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return "forward" in vars(module) or hooks > own_hooks
 
 
 def _queries_keys_values(attn: Any, x: Tensor) -> Tensor:

@@ -10,10 +10,10 @@ from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 
 from outrigger.models.architectures import create, resolve
-from outrigger.models.backbone import Backbone, concatenated
+from outrigger.models.backbone import RESIZE, Backbone, concatenated
 from outrigger.models.cheap_activations import mark_cheap_layers, not_keeping_cheap_outputs
 from outrigger.models.encoder_spec import EncoderSpec
-from outrigger.models.packed_blocks import Packing, pack_blocks
+from outrigger.models.packed_blocks import Packing, is_customised, pack_blocks
 from outrigger.models.stochastic_depth import Drop, Shapes, drop_a_share, drop_by_chance
 
 Masking = tuple[Tensor, Tensor]
@@ -45,7 +45,8 @@ class VitBackbone(Backbone):
             if getattr(getattr(vit, name), "__func__", None) is not getattr(stock, name)
         }
         drops_patches = not isinstance(vit.patch_drop, nn.Identity | None)
-        is_stock = not (own & {"forward", "forward_features"} or drops_patches)
+        is_hooked = is_customised(vit, RESIZE in vars(vit)) or is_customised(vit.blocks)
+        is_stock = not (own & {"forward", "forward_features"} or drops_patches or is_hooked)
         self._packs = is_stock and pack_blocks(self.blocks())
         self._has_class_token = vit.cls_token is not None and vit.attn_pool is None
         self._pools_class_token = self._has_class_token and vit.global_pool == "token" and not own

@@ -49,12 +49,11 @@ def compiled(function: F, varying: Sequence[int | str] = (), in_lockstep: bool =
             return function(*args, **kwargs)
         return _active.call(function, varying, in_lockstep, args, kwargs)
 
-    vars(call)["is_compiled"] = True
     return cast(F, call)
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return hasattr(module.forward, "is_compiled")
+    return "is_compiled" in vars(module)
 
 
 def is_on() -> bool:
@@ -99,7 +98,7 @@ class Compiler:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        if not self.is_on or (self._problem and not in_lockstep):
+        if not self.is_on or (self._problem and not in_lockstep) or _is_within_a_checkpoint():
             return function(*args, **kwargs)
         if function not in self._functions:
             self._functions[function] = torch.compile(
@@ -151,6 +150,13 @@ def graphs_compiled() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+def _is_within_a_checkpoint() -> bool:
+    """An encoder's own, around a block. Its two passes must be alike, and so are both eager."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True) or (None, None)
+    is_recomputing = torch._C._current_graph_task_id() != -1
+    return is_recomputing or getattr(pack, "__module__", None) == "torch.utils.checkpoint"
+
+
 def _on_any_rank(holds: bool) -> bool:
     return bool(collectives.all_sum(torch.tensor([float(holds)])))
 
@@ -167,15 +173,17 @@ def _with_varying_rows(
 def _compare(eager: Callable[..., Any], fused: Callable[..., Any], trial: Pass) -> str | None:
     """Return what is wrong with the compiled form, if anything."""
     name = type(trial.module).__name__ if trial.module is not None else eager.__name__.strip("_")
-    expected, graphs, started = trial.run(eager), graphs_compiled(), time.monotonic()
+    expected, graphs, started = None, graphs_compiled(), time.monotonic()
     try:
+        expected = trial.run(eager)  # which a reentrant checkpoint refuses
         with backward_options(trial.module), warnings.catch_warnings(action="ignore"):
             found = trial.run(fused)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         log.debug("compiling %s failed", name, exc_info=True)
-        trial.run(eager)  # the ranks on which it did compile are waiting in its collectives
+        if expected:
+            trial.run(eager)  # the ranks that did compile it are waiting in its collectives
         cause = getattr(error, "inner_exception", error)
         return f"{name} {CANNOT} ({first_line(cause)})"
     if graphs_compiled() > graphs:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import Regroup
-from outrigger.runtime.compiler import compiled
+from outrigger.runtime.compiler import compiled, is_compiled
 from outrigger.runtime.layers.batch_norm import BatchNorm, Sync, spans_ranks
 from outrigger.runtime.layers.mixed_precision import Take, prepare
 from outrigger.runtime.zero.ds_config import Placement
@@ -62,6 +62,7 @@ def compile_blocks(network: Network, gathers_weights: bool) -> list[nn.Module]:
     blocks = network.blocks() + ([] if network.backbone.blocks() else [network.encoder])
     for block in blocks:
         varying = getattr(block, "varying_inputs", ())
+        vars(block)["is_compiled"] = True
         in_lockstep = gathers_weights or spans_ranks(block)
         block.__class__ = _compiled(type(block), varying, in_lockstep)  # type: ignore[arg-type]
     return blocks
@@ -110,7 +111,14 @@ def _compiled(
     kind: type[nn.Module], varying: tuple[int | str, ...], in_lockstep: bool
 ) -> type[nn.Module]:
     after_self = [key + 1 if isinstance(key, int) else key for key in varying]
-    return _subclass(kind, compiled(kind.forward, after_self, in_lockstep))
+    plain, fused = kind.forward, compiled(kind.forward, after_self, in_lockstep)
+
+    @wraps(plain)
+    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A slice of an `nn.Sequential` is a new module of this class at every call.
+        return (fused if is_compiled(block) else plain)(block, *args, **kwargs)
+
+    return _subclass(kind, forward)
 
 
 def _subclass(kind: type[nn.Module], forward: Forward) -> type[nn.Module]:

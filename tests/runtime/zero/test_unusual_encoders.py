@@ -14,6 +14,7 @@ from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.layers.mixed_precision import prepare
 from outrigger_data.errors import UserError
+from support.compiling import train_compiled
 from support.harness import (
     Result,
     as_encoder,
@@ -276,6 +277,52 @@ def test_stage_3_loses_no_gradient_of_a_block_that_it_gathers_whole(run, recompu
     keys = {"zero_optimization": {"stage3_max_reuse_distance": 0, "reduce_bucket_size": 140}}
     values = {"optimizer": "sgd", "activation_checkpointing": recomputes}
     assert_same(run("zero3", "blocks", keys=keys, **values), expected)
+
+
+class Recomputed(nn.Module):
+    """Blocks with BatchNorm under the encoder's own checkpoints, and a sliced `nn.Sequential`."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.stem, self.blocks = kind, nn.Conv2d(3, WIDTH, 8), nn.ModuleList()
+        for _ in range(2 * (kind != "inside")):
+            self.blocks.append(block := Block())
+            block.norm = nn.BatchNorm1d(WIDTH)
+        self.last = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        x = self.stem(x).flatten(1)
+        for block in self.blocks or [self.last]:
+            is_reentrant = self.kind != "around"
+            x = checkpoint(block, x, use_reentrant=is_reentrant) if x.requires_grad else block(x)
+        return x
+
+
+class SlicesItsHead(Network):
+    def through_heads(self, features):
+        return nn.functional.normalize(self.projector[1:](self.projector[0](features)))
+
+
+def state_after_own_checkpoints(kind, compiles, **values):
+    def work(values):
+        method = build("plain", **values, optimizer="sgd", grad_accum=1, batch_size=32)
+        head = nn.Sequential(nn.Linear(WIDTH, 7), nn.Tanh(), nn.Linear(7, 9))
+        method.student = SlicesItsHead(as_encoder(Recomputed(kind), WIDTH), head)
+        method.teacher = copy.deepcopy(method.student)
+        run_loop(method, batches(2))
+
+    train_compiled(values, falls_back=kind == "inside", work=work) if compiles else work(values)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("around", "zero3"), ("reentrant", "zero1"), ("inside", "zero1")]
+)
+def test_compiling_leaves_an_encoders_own_checkpoints_right(ranks, tmp_path, kind, config):
+    for compiles, name in ((False, "zero0"), (True, config)):
+        values = {"ds_config": write_config(tmp_path, name), "output_dir": tmp_path / name}
+        ranks(2)(state_after_own_checkpoints, kind, compiles, **values)
+    actual, expected = (Result.read(tmp_path / name).tensors() for name in (config, "zero0"))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_the_probe_freezes_nothing_and_the_summary_lists_what_is_frozen(ranks, tmp_path):

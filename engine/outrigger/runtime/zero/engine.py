@@ -62,7 +62,7 @@ class Engine:
             self.deepspeed = deepspeed.initialize(
                 model=student, optimizer=self.optimizer, config=config
             )[0]
-        if placement.stage == 3 and placement.compiles and collectives.world_size() == 1:
+        if placement.stage == 3 and placement.compiles:
             align_gathered(self.deepspeed)
 
         self._located = locate(self.deepspeed, trained)

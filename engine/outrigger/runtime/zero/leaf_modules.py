@@ -27,7 +27,7 @@ def gather_by_block(student: Network, blocks: list[nn.Module]) -> None:
 
 
 def align_gathered(engine: Any) -> None:
-    """A single rank gathers nothing: it lays its parameters anywhere in one flat buffer.
+    """On one rank, or when it gathers by all-reduce, ZeRO-3 lays parameters end to end.
 
     Compiled kernels take it for granted that all are aligned as the first block's were.
     """
