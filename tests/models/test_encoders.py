@@ -169,7 +169,7 @@ def test_freezing_the_stem_freezes_nothing_else(arch, names):
     "arch", ["test_resnet", "test_vit", "shufflenet_v2_x0_5", "hrnet_w18_small"]
 )
 def test_activation_checkpointing_keeps_the_gradients_and_stores_less(arch):
-    size = 80
+    size = 96
     plain = build_encoder(arch, size, style="seed")
     freeze_stem(plain)  # the reentrant form would then give the blocks no gradient at all
     recomputed = copy.deepcopy(plain)
@@ -188,4 +188,5 @@ def test_activation_checkpointing_keeps_the_gradients_and_stores_less(arch):
     stored, gradients = run(plain.module)
     stored_less, same_gradients = run(copy.deepcopy(recomputed.module))
     torch.testing.assert_close(same_gradients, gradients)
-    assert stored_less < 0.6 * stored
+    # HRNet is here for its blocks, which change the list that they are given. They are half of it.
+    assert stored_less < (0.7 if "hrnet" in arch else 0.6) * stored

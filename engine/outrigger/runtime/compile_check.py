@@ -69,6 +69,7 @@ def tolerance(results: Results) -> float:
     return max((TOLERANCES[dtype] for dtype in dtypes & TOLERANCES.keys()), default=FP32_TOLERANCE)
 
 
+@torch.enable_grad()
 def _own_copy(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return a leaf, and a copy that may be changed in place. Other strides would compile anew."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
