@@ -48,8 +48,6 @@ FLOPS, BYTES = 600e12, 2.8e12
 CASES = {  # a recipe, the images on each GPU, and the GPUs
     "DINOv2 ViT-S/14, 64 a GPU": ("dinov2_vit_small", 64, 1),
     "DINOv2 ViT-L/14, 192 on each of 16": ("dinov2_vit_large", 192, 16),
-    "MoCo v3 ViT-S/16, 256 a GPU": ("mocov3_vit_small", 256, 1),
-    "MoCo v3 ResNet-50, 256 a GPU": ("mocov3_resnet50", 256, 1),
 }
 H100 = SimpleNamespace(
     name="NVIDIA H100",

@@ -68,8 +68,12 @@ def with_smooth_heads(method):
     return method
 
 
-def train(values, recipe=None):
-    """A run with a recipe file, such as a stored one, is the product's own in every way."""
+def train_unchanged(values, recipe=None):
+    """With the heads' own ReLUs, for a run that the command itself starts or continues."""
+    train(values, recipe, smooth=False)
+
+
+def train(values, recipe=None, smooth=True):
     from outrigger.training import run, starting_networks
     from outrigger.training.monitoring import curves
 
@@ -79,7 +83,7 @@ def train(values, recipe=None):
 
     def build(*args, **kwargs):
         method = starting_networks.build_method(*args, **kwargs)
-        return method if recipe else with_smooth_heads(method)
+        return with_smooth_heads(method) if smooth else method
 
     with mock.patch.object(run, "build_method", build):
         run.train(resolve(values, recipe))

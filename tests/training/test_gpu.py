@@ -146,6 +146,8 @@ def test_each_method_trains_resumes_and_exports_as_on_the_cpu(
     import timm
 
     values = {"method": method, "save_every": 9}
+    if method == "semcl":  # AdamW's first step turns a gradient within rounding of 0 into ±lr
+        values["optimizer"] = "sgd"
     if method == "seed":
         run("teacher", ranks(1), iters=1)
         values["distill"] = str(tmp_path / "teacher")

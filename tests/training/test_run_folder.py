@@ -21,7 +21,7 @@ from outrigger_data.errors import UserError
 from support.harness import Result
 from support.jobs import Job, on_hosts
 from support.sample_data import write_images
-from support.small_runs import METHODS, SMALL, assert_identical, register_models, train
+from support.small_runs import METHODS, SMALL, assert_identical, register_models, train_unchanged
 
 PAUSED_AT = 4
 
@@ -39,7 +39,7 @@ def values(data):
 @pytest.fixture(scope="module")
 def unbroken(ranks, values, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
-    ranks(2)(train, values | {"output_dir": folder})
+    ranks(2)(train_unchanged, values | {"output_dir": folder})
     return Result.read(folder)
 
 
@@ -47,7 +47,7 @@ def unbroken(ranks, values, tmp_path_factory):
 def pause(ranks, values, tmp_path_factory):
     """Give a function that returns a paused run, at the path in its config.yaml."""
     kept, place = tmp_path_factory.mktemp("kept") / "run", tmp_path_factory.mktemp("place")
-    ranks(2)(train, values | {"output_dir": place / "run", "stop_after": PAUSED_AT})
+    ranks(2)(train_unchanged, values | {"output_dir": place / "run", "stop_after": PAUSED_AT})
     shutil.copytree(place / "run", kept)
 
     def pause():
@@ -316,7 +316,7 @@ def test_a_run_resumes_and_ends_though_no_log_can_be_written(ranks, pause, unbro
     for name in LOGS:
         mishap(run / name)
     flags = {"output_dir": run, "resume": "auto", "profile": True}
-    ranks(2)(train, flags, run / "config.yaml")
+    ranks(2)(train_unchanged, flags, run / "config.yaml")
     final = Result([], find_checkpoint(run))
     torch.testing.assert_close(final.tensors(), unbroken.tensors(), rtol=0, atol=0)
 

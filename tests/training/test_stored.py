@@ -18,7 +18,7 @@ from outrigger_data.errors import UserError
 from support.harness import Result
 from support.jobs import in_fresh_process, on_hosts
 from support.paths import TESTS
-from support.small_runs import register_models, train
+from support.small_runs import register_models, train_unchanged
 
 VERSIONS = sorted((TESTS / "stored").iterdir())
 
@@ -59,7 +59,7 @@ def test_stored_shards_verify(stored, capsys):
 
 def test_a_stored_run_continues_in_its_own_order(ranks, stored):
     places = {"data": stored / "shards", "output_dir": stored / "run", "resume": "auto"}
-    ranks(2)(train, places, stored / "run/config.yaml")
+    ranks(2)(train_unchanged, places, stored / "run/config.yaml")
     result = Result.read(stored / "run")
     assert result.column("keys") == expected(stored, "keys")
     # Another CPU may round a few of the views' pixels the other way.
@@ -104,7 +104,7 @@ def test_every_later_setting_says_what_earlier_runs_had_and_defaults_to_it(metho
 
 def resume(ranks, stored, **values):
     places = {"data": stored / "shards", "output_dir": stored / "run", "resume": "auto"}
-    ranks(1)(train, places | {"stop_after": 1} | values, stored / "run/config.yaml")
+    ranks(1)(train_unchanged, places | {"stop_after": 1} | values, stored / "run/config.yaml")
 
 
 def edit_manifest(stored, edit):
