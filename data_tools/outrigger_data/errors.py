@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from outrigger_data.escaping import escaped
 from outrigger_data.limits import MOST_NESTING
+from outrigger_data.storage.redaction import with_urls_redacted
 
 
 class UserError(Exception):
     """A mistake in what the user typed or supplied. Says what is wrong and what to do."""
 
     def __str__(self) -> str:
-        """It quotes names from files and folders, and is bound for a terminal."""
-        return escaped(super().__str__())
+        """It quotes names from files and folders, and URLs, and is bound for a terminal."""
+        return escaped(with_urls_redacted(super().__str__()))
 
 
 class TooDeep(UserError):

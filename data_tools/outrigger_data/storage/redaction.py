@@ -7,6 +7,7 @@ PIPE = "pipe:"
 # A password may hold a raw slash, so an @ counts as part of the path only behind a sure host.
 _SURE_HOST = r"[\w.-]+/|(?:localhost|[\w-]+(?:\.[\w-]+)+):\d+/"
 _URL = re.compile(rf"(\w://)(?:(?={_SURE_HOST})|[^?]*@|[^/]*@)?([^?#]*).*", re.DOTALL)
+_URL_IN_TEXT = re.compile(r"\w://\S*[^\s.,:;'\"`)]")
 _TAR_NAME = re.compile(r"(?<=[\s/'\"])[\w.{},-]+\.(?:tar|tgz)(?:\.\w{2,3})?(?=$|[\s?'\";|])")
 
 
@@ -19,3 +20,13 @@ def without_secrets(text: str) -> str:
         return " ".join([f"{command[0]}...", *_TAR_NAME.findall(text)[:1]])
     first, mark, rest = _URL.sub(r"\1\2", text).partition("://")
     return first + mark + re.sub(r"://.*@", "://", rest)  # several URLs may be joined in one word
+
+
+def with_urls_redacted(message: str) -> str:
+    """Apply `without_secrets` to each URL in a sentence."""
+    return _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), message)
+
+
+def without_url_path(text: str) -> str:
+    """Return what others may be told of an address. A share link's token is in its path."""
+    return re.sub(r"(\w://[^/]*)/.+", r"\1/...", without_secrets(text), flags=re.DOTALL)

@@ -10,7 +10,7 @@ from outrigger import plugin_loading
 from outrigger.cli.parser import Parser
 from outrigger.runtime.distributed.environment import restore_visible_devices
 from outrigger_data.errors import UserError
-from outrigger_data.escaping import as_text, escaped, respelling
+from outrigger_data.escaping import as_text, respelling
 
 COMMANDS = {
     "demo": "generate a small image set, shard it, train on two ranks and export",
@@ -51,7 +51,7 @@ def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
         arguments = plugin_loading.load(words[1:])
         return importlib.import_module(f"outrigger.cli.{command}").main(arguments) or 0
     except (UserError, OSError) as error:
-        print(f"error: {escaped(str(error))}", file=sys.stderr)
+        print(f"error: {UserError(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -1,18 +1,21 @@
 """The argument parser that every command uses."""
 
 import argparse
+from pathlib import Path
 from typing import Any, NoReturn
 
 from outrigger import plugin_loading
 from outrigger_data.errors import UserError
+from outrigger_data.paths import with_home
 from outrigger_data.storage.redaction import PIPE, without_secrets
 
 
 class Parser(argparse.ArgumentParser):
-    """Never abbreviates a flag, and reports a mistake as a `UserError`."""
+    """Never abbreviates a flag, takes no URL for a `Path`, and raises `UserError` for a mistake."""
 
     def __init__(self, *args: Any, takes_plugins: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "allow_abbrev": False})
+        self.register("type", Path, with_home)
         if takes_plugins:
             self.add_argument(
                 plugin_loading.FLAG,

@@ -1,6 +1,5 @@
 """Reading a DeepSpeed file, and the defaults that it gives the settings."""
 
-from pathlib import Path
 from typing import Any
 
 import hjson
@@ -10,6 +9,7 @@ from outrigger.settings.shipped_files import DS_CONFIG_FOLDER
 from outrigger.settings.value_types import DS_CONFIGS
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
+from outrigger_data.paths import with_home
 
 OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "fusedadam": "adamw", "sgd": "sgd", "lars": "lars"}
 """DeepSpeed's Adam decouples its weight decay by default, which makes it AdamW."""
@@ -24,7 +24,7 @@ def read_config(name_or_file: str) -> dict[str, Any]:
     path = (
         DS_CONFIG_FOLDER / f"{name_or_file}.json"
         if name_or_file in DS_CONFIGS
-        else Path(name_or_file)
+        else with_home(name_or_file)
     )
     if not path.is_file():
         raise ConfigRefused(

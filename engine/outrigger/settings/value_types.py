@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from outrigger_data.paths import full_path
+from outrigger_data.paths import full_path, is_url, with_home
 from outrigger_data.storage.data_patterns import absolute
 from outrigger_data.storage.redaction import without_secrets
 
@@ -24,7 +24,11 @@ def up_to(most: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-FullPath = Annotated[Path, AfterValidator(full_path)]
+FullPath = Annotated[
+    Path,
+    BeforeValidator(lambda value: with_home(value) if isinstance(value, str) else value),
+    AfterValidator(full_path),
+]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -35,8 +39,9 @@ KEYWORDS = ("auto", "none", "timm", *DS_CONFIGS)
 
 
 def _full_if_local(source: str) -> str:
-    path = full_path(source)
-    return str(path) if source not in KEYWORDS and path.exists() else source
+    if source in KEYWORDS or is_url(source):
+        return source
+    return str(path) if (path := full_path(source)).exists() else source
 
 
 Source = Annotated[str, AfterValidator(_full_if_local), PlainSerializer(without_secrets)]

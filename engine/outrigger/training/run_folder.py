@@ -120,7 +120,7 @@ def check_shared(folder: Path, mark: str) -> None:
 
 def named_checkpoint(resume: str) -> Checkpoint:
     """Return the checkpoint that `--resume PATH` means."""
-    path = Path(resume)
+    path = with_home(resume)
     if path.is_file() and path.name != MANIFEST:
         raise UserError(
             f"--resume {path} is a file, and Outrigger's checkpoints are folders. To start from "
