@@ -1,12 +1,13 @@
 # DINOv2 from random weights, with the authors' long ViT-L/14 settings. To continue released weights,
 # use dinov2_continue.yaml.
 method: dinov2
-arch: vit_large_patch14_dinov2
+arch: vit_large_patch14_swiglu_dinov2
 batch_size: 3072
 iters: 625000
 prototypes: 131072
 head_bottleneck_dim: 384
 separate_ibot_head: true
+ibot_bottleneck_dim: 256
 targets: sinkhorn
 drop_path: 0.4
 layer_decay: 1

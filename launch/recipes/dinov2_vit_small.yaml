@@ -2,5 +2,5 @@
 # dinov2_continue.yaml: this learning rate destroys them.
 method: dinov2
 arch: vit_small_patch14_dinov2
-batch_size: 1024
+batch_size: 2048
 iters: 125000

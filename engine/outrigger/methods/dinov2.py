@@ -73,11 +73,13 @@ class DinoV2(Method[DinoV2Settings]):
 
     @classmethod
     def around(cls, encoder: Encoder, settings: DinoV2Settings) -> Self:
-        shape = settings.head_hidden_dim, settings.head_bottleneck_dim, settings.prototypes
-        dino_head = PrototypeHead(encoder.width, *shape)
+        def head(bottleneck: int | None = None) -> PrototypeHead:
+            widths = settings.head_hidden_dim, bottleneck or settings.head_bottleneck_dim
+            return PrototypeHead(encoder.width, *widths, settings.prototypes)
+
         has_two = settings.separate_ibot_head and settings.ibot_weight
         student = PrototypeNetwork(
-            encoder, dino_head, PrototypeHead(encoder.width, *shape) if has_two else None
+            encoder, head(), head(settings.ibot_bottleneck_dim) if has_two else None
         )
         teacher = copy.deepcopy(student)
         teacher.is_teacher = True

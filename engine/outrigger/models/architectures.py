@@ -1,6 +1,7 @@
 """From an architecture's name to the timm or torchvision call that builds it."""
 
 import difflib
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -32,8 +33,11 @@ ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     },
 }
 
-DINOV2_VIT = re.compile(r"vit_(small|base|large|giant)_patch([1-9]\d?)(?:_reg([1-9]\d?))?_dinov2")
-"""timm has these only with 14 px patches, and with four registers or none."""
+DINOV2_VIT = re.compile(
+    r"vit_(small|base|large|giant)_patch([1-9]\d?)(?:_reg([1-9]\d?))?(_swiglu)?_dinov2"
+)
+"""timm has these only with 14 px patches and four registers or none; only its giant has SwiGLU."""
+_WIDTH_AND_DEPTH = {"small": (384, 12), "base": (768, 12), "large": (1024, 24)}
 
 # How timm's families of one fixed size are told to take others too. The padding lets a model
 # with 14 px patches take 96 px.
@@ -84,8 +88,10 @@ def resolve(spec: EncoderSpec) -> Call:
     if spec.arch in ALIASES or (":" not in spec.arch and timm.is_model(spec.arch)):
         return timm_call(spec)
     if match := DINOV2_VIT.fullmatch(spec.arch):
-        size, patch, registers = match.groups()
+        size, patch, registers, swiglu = match.groups()
         shape = {"patch_size": int(patch)} | ({"reg_tokens": int(registers)} if registers else {})
+        if swiglu and size != "giant":
+            size, shape = "giant", shape | _swiglu_shape(*_WIDTH_AND_DEPTH[size])
         nearest = f"vit_{size}_patch14{'_reg4' * bool(registers)}_dinov2"
         return timm_call(replace(spec, arch=nearest, model_args=spec.model_args | shape))
     classifiers = models.list_models(module=models)
@@ -101,6 +107,13 @@ def resolve(spec: EncoderSpec) -> Call:
         else "see timm.list_models(), or add a --plugin"
     )
     raise UserError(f"neither timm nor torchvision has an architecture {spec.arch!r}; {hint}")
+
+
+def _swiglu_shape(width: int, depth: int) -> dict[str, Any]:
+    """DINOv2's SwiGLU is two thirds as wide as its MLP, rounded up to a multiple of 8."""
+    hidden = 8 * math.ceil(8 * width // 3 / 8)
+    ratio = (2 * hidden + 0.5) / width  # timm counts the gate too, and rounds down
+    return {"embed_dim": width, "depth": depth, "num_heads": width // 64, "mlp_ratio": ratio}
 
 
 def base_name(arch: str) -> str:

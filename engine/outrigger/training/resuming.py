@@ -56,6 +56,7 @@ FORMER_VALUES: dict[str, Any] = {
     "allow_change": None,
     "teacher_placement": "device",
     "augment_on": "host",
+    "ibot_bottleneck_dim": None,
 }
 """For each setting that some checkpoints predate, the value that their runs had in effect.
 

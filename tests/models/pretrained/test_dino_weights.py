@@ -9,6 +9,7 @@ from outrigger.methods.implied_architecture import with_implied_arch
 from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.loading import load_pretrained
+from outrigger.settings.shipped_files import shipped_recipes
 from support.weight_samples import (
     probe_images,
     published,
@@ -62,3 +63,18 @@ def test_weights_imply_their_architecture_unless_one_is_given_or_the_default_is_
     assert settings_for("vit_small_patch16_dinov3.lvd1689m").arch == "vit_small_patch16_dinov3"
     # The method's own name for it brings a drop-path rate.
     assert settings_for("swin_tiny_patch4_window7_224.ms_in22k", method="semcl").arch == "swin_tiny"
+
+
+def test_the_long_recipe_builds_the_authors_vit_l():
+    """Their vitl14.yaml widens only the class token's bottleneck, and has a fused SwiGLU."""
+    given = {"data": "unused", "output_dir": "unused"}
+    with torch.device("meta"):
+        student = (
+            METHODS["dinov2"].build(resolve(given, shipped_recipes()["dinov2_vit_large"])).student
+        )
+    mlp = student.encoder.blocks[23].mlp
+    assert (mlp.fc1.weight.shape, mlp.fc2.weight.shape) == ((2 * 2736, 1024), (1024, 2736))
+    assert isinstance(mlp.act, torch.nn.SiLU) and student.encoder.blocks[0].attn.num_heads == 16
+    assert [one.shape for one in student.prototypes()] == [(131_072, 384), (131_072, 256)]
+    for size in ("small", "base"):  # 32 GPUs of 64 images
+        assert resolve(given, shipped_recipes()[f"dinov2_vit_{size}"]).effective_batch == 2048

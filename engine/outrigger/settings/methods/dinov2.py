@@ -47,6 +47,9 @@ class DinoV2Settings(Settings):
     head_hidden_dim: Annotated[int, up_to(WIDEST_HEAD)] = setting("its hidden width", 2048, gt=0)
     head_bottleneck_dim: int = setting("the width of its prototypes", 256, gt=0, le=1024)
     separate_ibot_head: bool = setting("give the patch tokens a head of their own", False)
+    ibot_bottleneck_dim: int | None = setting(
+        "that head's bottleneck (default: --head-bottleneck-dim)", None, gt=0, le=1024
+    )
     targets: Annotated[Literal["center", "sinkhorn"], LowerCase] = setting(
         "how the teacher's outputs are balanced: by centring, or by Sinkhorn-Knopp", "center"
     )
@@ -67,6 +70,12 @@ class DinoV2Settings(Settings):
     @property
     def scaled_lr(self) -> float:
         return self.lr * math.sqrt(self.effective_batch / 1024) if self.scale_lr else self.lr
+
+    @model_validator(mode="after")
+    def _has_a_head_for_the_bottleneck(self) -> Self:
+        if self.ibot_bottleneck_dim and not self.separate_ibot_head:
+            raise ValueError("--ibot-bottleneck-dim needs --separate-ibot-head")
+        return self
 
     @model_validator(mode="after")
     def _has_neighbours(self) -> Self:
