@@ -9,10 +9,10 @@ from outrigger_data.convert.image_lists import read_lines
 from outrigger_data.errors import UserError, shortened
 from outrigger_data.images.label_maps import format_value, parse_value
 from outrigger_data.limits import MOST_MASK_CLASSES
-from outrigger_data.shards.class_matching import class_name
+from outrigger_data.shards.class_matching import class_key, class_name
 
 _GAP = r"[\s,;:=]"
-_COLOUR = rf"#[0-9a-fA-F]{{6}}|\d{{1,3}}{_GAP}+\d{{1,3}}{_GAP}+\d{{1,3}}"
+_COLOUR = rf"#[0-9a-fA-F]{{6}}|\d{{1,5}}{_GAP}+\d{{1,5}}{_GAP}+\d{{1,5}}"
 _NUMBER = r"-?\d{1,9}"
 _FORMS = [
     re.compile(form)
@@ -52,8 +52,10 @@ def read_class_names(file: Path) -> dict[int, str]:
         )
     entries = list(_table(lines)) or _list(lines)
     names: dict[int, str] = {}
+    spellings: dict[str, str] = {}
     for (number, line), (name, texts) in zip(lines[-len(entries) :], entries, strict=True):
-        name = class_name(name)
+        if name != "__ignore__":
+            name = spellings.setdefault(class_key(name), class_name(name))
         try:
             values = [parse_value(re.sub(f"{_GAP}+", ",", text)) for text in texts]
         except ValueError:

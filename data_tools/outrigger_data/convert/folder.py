@@ -3,34 +3,36 @@
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Unpack
 
+from outrigger_data.convert.class_folders import read_class_folders
 from outrigger_data.convert.image_files import SYSTEM_FOLDERS, is_image_name
-from outrigger_data.convert.label_tables import read_label_table
+from outrigger_data.convert.label_tables import Labelled, LabelTable, read_label_table
 from outrigger_data.convert.path_lists import read_path_list
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
+from outrigger_data.convert.splits import chosen_split, splits_of_images
 from outrigger_data.convert.tiling import Tiling
 from outrigger_data.convert.zip_archives import Archive, is_zip
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.progress import Skip
-from outrigger_data.shards.class_matching import class_name
 from outrigger_data.shards.index import NO_LABEL
+
+MOST_LISTED = 100
 
 
 class _Paths(Sequence[str]):
     """One buffer for all paths takes a third of the memory of a list of strings."""
 
-    def __init__(self) -> None:
+    def __init__(self, paths: Iterable[str]) -> None:
         self._text, self._ends = bytearray(), array("Q", [0])
-
-    def append(self, path: str) -> None:
-        self._text += os.fsencode(path)
-        self._ends.append(len(self._text))
+        for path in paths:
+            self._text += os.fsencode(path)
+            self._ends.append(len(self._text))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -43,29 +45,31 @@ def shard_folder(
     source: Path,
     out: Path,
     *,
+    split: str | None = None,
     labels: bool = True,
+    label_level: int | None = None,
     label_table: Path | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    na_values: Sequence[str] | None = None,
     tiling: Tiling | None = None,
     **options: Unpack[Options],
 ) -> Summary:
-    """With `labels` and no table, an image's top-level folder is its class."""
+    """With `labels` and no table, an image's folder is its class."""
     if not source.exists() or (source.is_file() and is_image_name(source.name) and not tiling):
         raise UserError(
             f"{source} is not a folder; give the folder that holds the images, a zip of it, a "
             "text file that lists them, or one scene with --tile"
         )
-    if label_table is None and (image_column or label_column):
-        raise UserError("--image-column and --label-column describe a --label-table; give one")
-    if label_table and not labels:
-        raise UserError("--no-labels contradicts --label-table; give one of them")
+    if ((label_table or label_level) and not labels) or (label_table and label_level):
+        raise UserError("give only one of --no-labels, --label-table and --label-level")
+    described = bool(image_column or label_column or na_values is not None)
     job = Conversion(out, **options)
     if source.resolve() in (folder.resolve() for folder in job.outs):
         raise UserError(f"{source} is the source itself; give another folder for the shards")
 
     with ExitStack() as stack:
-        others, archive, root = Counter[str](), None, source
+        others, archive, root, has_columns = Counter[str](), None, source, False
         found: Sequence[str] | Iterator[str]
         if source.is_dir():
             found = find_images(source, job, others)
@@ -75,10 +79,8 @@ def shard_folder(
             archive = stack.enter_context(Archive(source, others))
             root, found = source.with_suffix("") / archive.top, list(archive.members)
         else:
-            root, found = read_path_list(source, job)
-        paths = _Paths()
-        for path in job.observer.track(found, None, "finding images"):
-            paths.append(path)
+            root, found, has_columns = read_path_list(source, job)
+        paths = _Paths(job.observer.track(found, None, "finding images"))
         if others:
             kinds = ", ".join(f"{printable(kind)} ({n:,})" for kind, n in others.most_common(5))
             job.notes.append(f"passed over files that are not named as images: {kinds}")
@@ -86,33 +88,44 @@ def shard_folder(
             notes = "".join(f"; {note}" for note in job.notes)
             raise UserError(f"found no image files under {source}{notes}; check the path")
 
-        if label_table:
-            columns = image_column, label_column
-            classes, numbers = read_label_table(label_table, *columns, root, paths, job)
+        table = Labelled([], [], None)
+        if file := label_table or (source if has_columns else None):
+            flags = LabelTable(file, image_column, label_column, na_values, not label_table)
+            table = read_label_table(flags, root, paths, job, labels and not label_level)
+        elif described:
+            raise UserError(
+                "--image-column, --label-column and --na-values describe a --label-table; give one"
+            )
+        in_paths = splits_of_images(paths)
+        classes, numbers = table.classes, table.labels
+        if chosen := chosen_split(table.splits or in_paths, split, source, job):
+            paths = _Paths(map(paths.__getitem__, chosen))
+            numbers = [numbers[n] for n in chosen] if classes else []
+        own: Sequence[int] = numbers
+        if classes:
+            _check_unlabelled(label_table or source, paths, numbers, job)
+        elif labels:
+            classes, own = read_class_folders(paths, bool(in_paths), label_level, job)
         else:
-            classes, numbers = _by_folder(paths, job) if labels else ([], [NO_LABEL] * len(paths))
+            own = [NO_LABEL] * len(paths)
 
         def entry(number: int) -> Entry:
             path = paths[number]
             return Entry(archive.content(path) if archive else root / path, path)
 
-        return write_images(job, entry, numbers, classes, tiling)
+        return write_images(job, entry, own, classes, tiling)
 
 
-def _by_folder(paths: Sequence[str], job: Conversion) -> tuple[list[str], Sequence[int]]:
-    depths = Counter(path.count("/") for path in paths)
-    folders = {path.partition("/")[0] for path in paths if "/" in path}
-    places = {name: label for label, name in enumerate(sorted(set(map(class_name, folders))))}
-    if folders and depths[0]:
-        job.notes.append(f"images outside any class folder have no label: {depths[0]:,}")
-    if max(depths) > 1:
-        job.notes.append(
-            "the classes are the top-level folders, though images lie deeper; "
-            "if those are splits or dates, shard one of them, or pass --no-labels"
-        )
-    labels = {folder: places[class_name(folder)] for folder in folders}
-    numbers = array("i", (labels.get(path.partition("/")[0], NO_LABEL) for path in paths))
-    return [printable(name) for name in places], numbers
+def _check_unlabelled(
+    table: Path, paths: Sequence[str], labels: Sequence[int], job: Conversion
+) -> None:
+    without = [printable(paths[n]) for n, label in enumerate(labels) if label == NO_LABEL]
+    if len(without) == len(paths):
+        raise UserError(f"{table} labels only images of other splits; choose one with --split")
+    if listed := some(without, most=MOST_LISTED):
+        if job.strict:
+            raise UserError(f"{table} has no label for {listed}; mend it, or leave out --strict")
+        job.notes.append(f"images without a label in the table, kept: {len(without):,}: {listed}")
 
 
 def find_images(root: Path, job: Conversion, others: Counter[str] | None = None) -> Iterator[str]:

@@ -1,7 +1,10 @@
 """Text files that list images, one entry a line."""
 
+import re
 from pathlib import Path, PureWindowsPath
 
+from outrigger_data.convert.image_files import is_image_name
+from outrigger_data.convert.label_values import integer
 from outrigger_data.errors import UserError
 
 
@@ -22,6 +25,24 @@ def read_lines(file: Path, what: str = "an image or a pair") -> list[tuple[int, 
     text = read_text(file, what)
     lines = enumerate((line.strip() for line in text.split("\n")), start=1)
     return [(number, line) for number, line in lines if line]
+
+
+def split_at_spaces(line: str) -> list[str]:
+    """Split `my photo.jpg golden retriever` after the image's name, and numbers at every space."""
+    words = list(re.finditer(r'"[^"]*"|\S+', line))
+    texts = [word[0].strip('"') for word in words]
+    end = next((n + 1 for n, text in enumerate(texts) if is_image_name(text)), None)
+    if end is None or len(words) < 2:
+        return texts
+
+    def joined(start: int, stop: int) -> str:
+        return line[words[start].start() : words[stop - 1].end()].strip('"')
+
+    if end == len(words):  # the label comes first
+        return [texts[0], joined(1, end)]
+    if all(integer(text) is not None for text in texts[end:]):
+        return [joined(0, end), *texts[end:]]
+    return [joined(0, end), joined(end, len(words))]
 
 
 def listed_path(field: str) -> str:

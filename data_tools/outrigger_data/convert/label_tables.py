@@ -2,25 +2,26 @@
 
 import csv
 import io
-import re
-from array import array
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from outrigger_data.convert.columns import IMAGE_TITLE, LABEL_TITLE, column_named, number_classes
+from outrigger_data.convert.columns import IMAGE_TITLE, LABEL_TITLE, column_named
 from outrigger_data.convert.image_files import is_image_name
-from outrigger_data.convert.image_lists import listed_path, read_text
+from outrigger_data.convert.image_lists import listed_path, read_text, split_at_spaces
+from outrigger_data.convert.image_names import ImageNames
+from outrigger_data.convert.label_values import integer, number_classes, without_gaps
 from outrigger_data.convert.pipeline import Conversion
+from outrigger_data.convert.splits import OTHER, is_keyword, usual_name
 from outrigger_data.errors import UserError, shortened, some
 from outrigger_data.escaping import printable
 from outrigger_data.progress import Skip
-from outrigger_data.shards.class_matching import class_name
 from outrigger_data.shards.index import NO_LABEL
 
-MOST_LISTED = 100
 _ROWS_TRIED = 2000
-_NO_VALUE = ("", "#N/A", "N/A", "n/a", "NaN", "nan", "NULL", "null")
+_TICKS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0, "": 0}
 
 
 class _Row(NamedTuple):
@@ -28,112 +29,134 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-class _Images:
-    """Finds images by a name with or without its folders and its extension."""
+@dataclass(frozen=True)
+class LabelTable:
+    """The flags that describe it."""
 
-    def __init__(self, root: Path, paths: Sequence[str]) -> None:
-        self.paths = paths
-        self._above = _key(str(root.absolute()))
-        self._by_ending: dict[str, list[int]] = {}
-        for number, path in enumerate(paths):
-            parts = _key(path)
-            for start in range(len(parts)):
-                self._by_ending.setdefault("/".join(parts[start:]), []).append(number)
-
-    def named(self, cell: str) -> tuple[list[int], int]:
-        """Return those that fit best, and how many parts of the path agree."""
-        parts = _key(cell)
-        for start in range(len(parts)):
-            found = self._by_ending.get("/".join(parts[start:]), [])
-            if start:  # the name has more folders than the image has below the source
-                found = [n for n in found if self.paths[n].count("/") == len(parts) - start - 1]
-            if found:
-                above = zip(reversed(parts[:start]), reversed(self._above), strict=False)
-                agreeing = [one == other for one, other in above] + [False]
-                return self._closest(found, cell), len(parts) - start + agreeing.index(False)
-        return [], 0
-
-    def _closest(self, found: list[int], cell: str) -> list[int]:
-        """A key ignores case, extension and leading zeros, unless images differ only in those."""
-        if len(found) == 1 or len(found) > MOST_LISTED:
-            return found
-        typed = class_name(listed_path(cell))
-        whole = {n: class_name(self.paths[n]) for n in found}
-        names = {n: path.rpartition("/")[2] for n, path in whole.items()}
-        last = typed.rpartition("/")[2]
-        for fits in (
-            [n for n in found if typed in (whole[n], _stem(whole[n])) and "/" in typed],
-            [n for n in found if last in (names[n], _stem(names[n]))],
-            [n for n in found if last.casefold() == names[n].casefold()],
-        ):
-            found = [n for n in found if n in fits] or found
-        exact = [n for n in found if typed in (whole[n], _stem(whole[n]))]
-        return exact or found
+    file: Path
+    image_column: str | None = None
+    label_column: str | None = None
+    na_values: Sequence[str] | None = None
+    is_source: bool = False
+    """Whether it is the list of the images, whose further columns need not be labels."""
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if is_image_name(name) else name
-
-
-def _key(name: str) -> list[str]:
-    parts = _stem(class_name(listed_path(name)).casefold()).split("/")
-    if number := re.fullmatch(r"0*(\d+)(\.0)?", parts[-1]):  # a spreadsheet makes 7 of 007
-        parts[-1] = number[1]
-    return parts
+class Labelled(NamedTuple):
+    classes: list[str]
+    labels: list[int]
+    """For each image, a place in `classes`, or `NO_LABEL`."""
+    splits: list[str] | None
+    """For each image, if a column gives them."""
 
 
 def read_label_table(
-    file: Path,
-    image_column: str | None,
-    label_column: str | None,
-    root: Path,
-    paths: Sequence[str],
-    job: Conversion,
-) -> tuple[list[str], Sequence[int]]:
-    """Return the classes, and the label of each of `paths`, which start from `root`."""
-    rows, images = _rows(file), _Images(root, paths)
-    titles, rows = _split_header(rows, images, (image_column, label_column))
+    table: LabelTable, root: Path, paths: Sequence[str], job: Conversion, labelled: bool
+) -> Labelled:
+    """Match the rows with `paths`, which start from `root`. Unless `labelled`, only for splits."""
+    file, images = table.file, ImageNames(root, paths)
+    titles, rows = _split_header(_rows(file), images, (table.image_column, table.label_column))
     shown = [repr(title) if title else str(n) for n, title in enumerate(titles, start=1)]
-    if image_column is None:
+    if table.image_column is None:
         names = _image_column(file, titles, shown, rows, images)
     else:
-        names = column_named(image_column, titles, "--image-column", file)
-    if label_column is None:
-        labels = _label_column(file, titles, shown, rows, names)
-    else:
-        labels = column_named(label_column, titles, "--label-column", file)
-    job.facts.append(("table", f"images in column {shown[names]}, labels in {shown[labels]}"))
+        names = column_named(table.image_column, titles, "--image-column", file)
+    others = [n for n in range(len(titles)) if n != names and any(row.cells[n] for row in rows)]
+    split = next((n for n in others if _holds_splits(titles[n], n, rows)), None)
+    columns: list[int] = []
+    if labelled and table.label_column is not None:
+        typed = table.label_column
+        parts = [typed] if typed in titles else typed.split(",")
+        columns = [column_named(part, titles, "--label-column", file) for part in parts]
+    elif labelled:
+        others = [n for n in others if n != split]
+        if table.is_source:
+            has_folders = any("/" in path for path in paths)
+            others = _likely_labels(titles, rows, others, names, has_folders)
+        nothing = not others and (table.is_source or split is not None)
+        columns = [] if nothing else _label_columns(file, titles, shown, rows, others)
+    if columns:
+        where = f"{'one-hot ' * (len(columns) > 1)}labels in {some([shown[n] for n in columns])}"
+        job.facts.append(("table", f"images in column {shown[names]}, {where}"))
 
-    matched: dict[int, tuple[int, int, str]] = {}
-    for line, cells in rows:
-        name, label = cells[names], class_name(cells[labels])
-        found, agreement = images.named(name)
-        if len(found) > 1:
-            raise UserError(
-                f"{file} line {line}: {name!r} fits {some([paths[n] for n in found], most=3)}; "
-                "give the names in the table their folders and extensions"
-            )
-        if not found:
-            job.skip(Skip(f"{file.name} line {line}", "row without an image", repr(name)))
-        elif label not in _NO_VALUE:
-            before = matched.setdefault(found[0], (agreement, line, label))
-            if before[0] < agreement:  # as train/a.png and val/a.png, when the source is train
-                matched[found[0]] = agreement, line, label
-            elif before[0] == agreement and before[2] != label:
-                raise UserError(
-                    f"{file} gives {paths[found[0]]} the label {before[2]!r} on line {before[1]} "
-                    f"and {label!r} on line {line}; an image has one class"
-                )
-    if not matched:
+    matched = _match(table, rows, names, images, job)
+    texts = {
+        row.line: _label(file, row, titles, columns) for own in matched.values() for row in own
+    }
+    classes, places = number_classes(without_gaps(texts.values(), table.na_values))
+    if columns and not classes:
         raise UserError(f"no row of {file} gives an image a label; check the columns")
-    if without := [printable(path) for n, path in enumerate(paths) if n not in matched]:
-        listed = some(without, most=MOST_LISTED)
-        if job.strict:
-            raise UserError(f"{file} has no label for {listed}; mend it, or leave out --strict")
-        job.notes.append(f"images without a label in the table, kept: {len(without):,}: {listed}")
-    classes, places = number_classes(label for _, _, label in matched.values())
-    numbers = (places[matched[n][2]] if n in matched else NO_LABEL for n in range(len(paths)))
-    return classes, array("i", numbers)
+    labels, splits = [NO_LABEL] * len(paths), [OTHER] * len(paths)
+    for number, own in matched.items():
+        lines = {places[texts[row.line]]: row.line for row in own if texts[row.line] in places}
+        if len(lines) > 1:
+            one, other, *_ = (f"{texts[line]!r} on line {line}" for line in lines.values())
+            raise UserError(
+                f"{file} gives {paths[number]} the label {one} and {other}; an image has one class"
+            )
+        labels[number] = next(iter(lines), NO_LABEL)
+        if split is not None:
+            splits[number] = usual_name(own[0].cells[split]) or OTHER
+    return Labelled(classes, labels, None if split is None else splits)
+
+
+def _match(
+    table: LabelTable, rows: list[_Row], names: int, images: ImageNames, job: Conversion
+) -> dict[int, list[_Row]]:
+    """Return the rows that name each image best: train/a.png, not val/a.png, for a.png in train."""
+    best: dict[int, tuple[int, list[_Row]]] = {}
+    for row in rows:
+        found, agreement = images.named(name := row.cells[names])
+        if len(found) > 1:
+            fitting = some([images.paths[n] for n in found], most=3)
+            raise UserError(
+                f"{table.file} line {row.line}: {name!r} fits {fitting}; give the names in the "
+                "table their folders and extensions, or give one of those folders as SOURCE"
+            )
+        if found and agreement > best.get(found[0], (0, []))[0]:
+            best[found[0]] = agreement, [row]
+        elif found and agreement == best[found[0]][0]:
+            best[found[0]][1].append(row)
+        elif not found and not table.is_source:  # a list's own reader has counted it
+            job.skip(Skip(f"{table.file.name} line {row.line}", "row without an image", repr(name)))
+    return {number: own for number, (_, own) in best.items()}
+
+
+def _label(file: Path, row: _Row, titles: list[str], columns: list[int]) -> str:
+    """Several columns are one-hot: the label is the title, or else the place, of the one set."""
+    if len(columns) == 1:
+        return row.cells[columns[0]]
+    ticks = [_tick(row.cells[n]) for n in columns]
+    if None in ticks or ticks.count(1) > 1:
+        raise UserError(
+            f"{file} line {row.line} is not one-hot: it has "
+            f"{some([row.cells[n] for n in columns])}, and an image has one class; choose one "
+            "column with --label-column"
+        )
+    return (titles[columns[ticks.index(1)]] or str(ticks.index(1))) if 1 in ticks else ""
+
+
+def _tick(cell: str) -> int | None:
+    number = _TICKS.get(cell.lower(), integer(cell))
+    return number if number in (0, 1) else None
+
+
+def _holds_splits(title: str, column: int, rows: list[_Row]) -> bool:
+    cells = Counter(row.cells[column] for row in rows)
+    named = {cell: n for cell, n in cells.items() if is_keyword(cell)}
+    several = len({*map(usual_name, named)}) > 1 or title.lower() == "split"
+    return several and 2 * sum(named.values()) > len(rows) and not LABEL_TITLE.fullmatch(title)
+
+
+def _likely_labels(
+    titles: list[str], rows: list[_Row], others: list[int], names: int, has_folders: bool
+) -> list[int]:
+    """Return the columns of a list of images that may be labels, and not row numbers or remarks."""
+    if titled := [n for n in others if LABEL_TITLE.fullmatch(titles[n])]:
+        return titled
+    if has_folders and any(titles):
+        return []
+    kinds = {n: len({row.cells[n] for row in rows}) for n in others}
+    return [n for n in others if kinds[n] > 1 and (kinds[n] < len(rows) or n > names)]
 
 
 def _rows(file: Path) -> list[_Row]:
@@ -148,6 +171,9 @@ def _rows(file: Path) -> list[_Row]:
     delimiter = max("\t;,", key=lambda one: min(sum(one in x for x in lines), 0.8 * len(lines)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows, line = [], 1
+    if 2 * sum(delimiter in x for x in lines) < len(lines):
+        numbered = enumerate(map(split_at_spaces, text.split("\n")), start=1)
+        return _padded(file, [_Row(number, cells) for number, cells in numbered if any(cells)])
     try:
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):
@@ -157,16 +183,20 @@ def _rows(file: Path) -> list[_Row]:
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{file} line {line} is not CSV: {error}") from None
+    return _padded(file, rows)
+
+
+def _padded(file: Path, rows: list[_Row]) -> list[_Row]:
     width = max((len(row.cells) for row in rows), default=0)
     if width < 2:
         raise UserError(
-            f"{file} has one column; separate names and labels by commas, semicolons or tabs"
+            f"{file} has one column; separate names and labels by commas, tabs or spaces"
         )
     return [_Row(line, cells + [""] * (width - len(cells))) for line, cells in rows]
 
 
 def _split_header(
-    rows: list[_Row], images: _Images, wanted: tuple[str | None, ...]
+    rows: list[_Row], images: ImageNames, wanted: tuple[str | None, ...]
 ) -> tuple[list[str], list[_Row]]:
     """Return the columns' titles, empty if there are none, and the rows of data."""
 
@@ -188,7 +218,7 @@ def _split_header(
 
 
 def _image_column(
-    file: Path, titles: list[str], shown: list[str], rows: list[_Row], images: _Images
+    file: Path, titles: list[str], shown: list[str], rows: list[_Row], images: ImageNames
 ) -> int:
     tried = rows[:: max(1, len(rows) // _ROWS_TRIED)]
     counts = [
@@ -218,16 +248,24 @@ def _image_column(
     return fitting[0]
 
 
-def _label_column(
-    file: Path, titles: list[str], shown: list[str], rows: list[_Row], names: int
-) -> int:
-    filled = [n for n in range(len(titles)) if n != names and any(row.cells[n] for row in rows)]
+def _label_columns(
+    file: Path, titles: list[str], shown: list[str], rows: list[_Row], filled: list[int]
+) -> list[int]:
+    """Return the one that holds the labels, or all if they are one-hot."""
     if any(titles):  # pandas saves its row numbers under an empty title
         filled = [n for n in filled if titles[n]]
     titled = [n for n in filled if LABEL_TITLE.fullmatch(titles[n])]
-    if len(fitting := titled or filled) != 1:
+    if len(fitting := titled or filled) > 1:
+        ticks = [[_tick(row.cells[n]) for n in fitting] for row in rows[:_ROWS_TRIED]]
+        # Columns that are seldom set are findings, and a row without any is a class of its own.
+        if not any(None in row for row in ticks) and 2 * sum(map(any, ticks)) > len(ticks):
+            return fitting
+    if len(fitting) != 1:
         could = f"{some([shown[n] for n in fitting])} could each" if fitting else "no column can"
-        raise UserError(f"in {file}, {could} hold the labels; choose one with --label-column")
+        raise UserError(
+            f"in {file}, {could} hold the labels; choose one with --label-column, or several "
+            "one-hot ones as A,B,C"
+        )
     after = slice(fitting[0] + 1, None)
     if (
         not any(titles[after])
@@ -238,4 +276,4 @@ def _label_column(
             f"{file} line {stray.line} has more cells than the header; put quotes around a label "
             "that holds the separator"
         )
-    return fitting[0]
+    return fitting

@@ -21,16 +21,8 @@ from outrigger_data.convert.image_files import (
     open_photo,
     shrunk_size,
 )
-from outrigger_data.convert.mask_survey import (
-    VOID,
-    Mask,
-    MaskSource,
-    Survey,
-    check_white_is_void,
-    is_black_and_white,
-    read_mask,
-    survey,
-)
+from outrigger_data.convert.mask_survey import MaskSource, Survey, read_mask, survey
+from outrigger_data.convert.mask_values import Mask, background_of, nodata_of, usual_void
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
 from outrigger_data.convert.range_survey import Probe
 from outrigger_data.convert.segmentation_layouts import Layout
@@ -38,7 +30,7 @@ from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
-from outrigger_data.images.label_maps import BLACK, format_value
+from outrigger_data.images.label_maps import format_value
 from outrigger_data.images.stored_masks import encode_region
 from outrigger_data.progress import Skip
 from outrigger_data.shards.writer import Sample
@@ -50,8 +42,7 @@ _WEBP_MAX_SIDE = 16383
 
 @dataclass(frozen=True, slots=True)
 class _Region:
-    photo: str
-    mask: str
+    mask: Mask
     values: tuple[int, ...]
     turn_mask: bool
 
@@ -67,11 +58,11 @@ def shard_masks(
     """Make a pair of each region that covers more than `min_area` of its photo, but not all."""
     job = Conversion(out, **options)
     found = survey(source, job, instances=True)
-    masks, names = found.masks, found.names or found.layout.names or {}
+    masks, names = found.masks, found.known_names
     regions, counts = [], Counter[tuple[int, str | None]]()
     for mask, ignored in zip(masks, _ignored_values(found, source.ignore, job), strict=True):
         for values in _large_regions(mask, found.layout, ignored, min_area, job):
-            regions.append(_Region(mask.photo, mask.path, values, found.turns_with_photo(mask)))
+            regions.append(_Region(mask, values, found.turns_with_photo(mask)))
             counts[values[0], mask.name_of(values[0], names)] += 1
     if not regions:
         seen = ", ".join(map(format_value, sorted({v for m in masks for v in m.pixels})[:12]))
@@ -79,16 +70,16 @@ def shard_masks(
             f"no region in {found.root} covers more than {min_area * 100:g}% of its photo and less "
             f"than all (mask values: {seen}); check --layout, --ignore and --min-area"
         )
-    if barren := len({mask.photo for mask in masks} - {region.photo for region in regions}):
+    if barren := len({mask.photo for mask in masks} - {region.mask.photo for region in regions}):
         job.notes.append(f"photos with no region that makes a pair: {barren:,}")
     listed = [
         f"{format_value(value)}{f' ({name})' if name else ''}: {counts[value, name]:,}"
         for value, name in sorted(counts, key=lambda one: one[0])
     ]
     job.facts.append(("per class", some(listed, "; ", CLASSES_LISTED)))
-    root, scenes = found.root, groups_of(region.photo for region in regions)
+    root, scenes = found.root, groups_of(region.mask.photo for region in regions)
     inputs = Inputs(
-        regions.__getitem__, len(regions), lambda r: Probe(root / r.photo), groups=scenes
+        regions.__getitem__, len(regions), lambda r: Probe(root / r.mask.photo), groups=scenes
     )
     kind = "compact-pairs" if compact else "pairs"
     return job.write(partial(_cut, root, compact), inputs, kind=kind)
@@ -98,36 +89,13 @@ def _ignored_values(
     found: Survey, ignore: Collection[int] | None, job: Conversion
 ) -> list[set[int]]:
     """Return, for each mask, the values that make no anchor."""
-    masks = found.masks
-    if ignore is not None or found.layout.regions is not None:
-        return [mask.matching(ignore or ()) for mask in masks]
-    background = _background(masks, job)
-    void: tuple[int, ...] = VOID
-    if is_black_and_white(masks):
-        job.notes.append("the masks are black and white, so white is the region")
-        void = ()
-    else:
-        check_white_is_void(masks, also_ignored=" 0")
-        taken = [v for v in (background, *void) if any(mask.matching([v]) for mask in masks)]
-        if values := ", ".join(map(format_value, taken)):
-            job.notes.append(f"took these values as background or void: {values}; see --ignore")
-    return [mask.matching([background, *void]) for mask in masks]
-
-
-def _background(masks: list[Mask], job: Conversion) -> int:
-    """Return 0, or black if palettes have it at another index, as after a PNG optimiser."""
-    odd = [mask for mask in masks if mask.colours.get(0, BLACK) != BLACK]
-    if not odd:
-        return 0
-    moved = [mask for mask in odd if mask.matching([BLACK]) - {255}]
-    first = (moved or odd)[0]
-    taken, other = ("black", "0") if moved else ("index 0", "'#000000'")
-    job.notes.append(
-        f"palette index 0 is not black in {printable(first.path)}, but "
-        f"{format_value(first.colours[0])}. Took {taken} as the background; "
-        f"if that is wrong, pass --ignore {other} with any void values"
-    )
-    return BLACK if moved else 0
+    masks, names = found.masks, found.names or {}
+    ignored = [*nodata_of(masks, names), *(ignore or ())]
+    if ignore is None and found.layout.regions is None:
+        ignored += [background_of(masks), *usual_void(masks, names, also_ignored=" 0")]
+    if taken := [v for v in dict.fromkeys(ignored) if any(mask.matching([v]) for mask in masks)]:
+        job.facts.append(("no anchor", f"{', '.join(map(format_value, taken))}; see --ignore"))
+    return [mask.matching(ignored) for mask in masks]
 
 
 def _large_regions(
@@ -145,11 +113,12 @@ def _large_regions(
 
 
 def _cut(root: Path, compact: bool, preparation: Preparation, region: _Region) -> Sample:
-    photo = open_photo(root / region.photo, region.photo, preparation.scaling)
-    values, own_turn = read_mask(root, region.mask)
+    mask = region.mask
+    photo = open_photo(root / mask.photo, mask.photo, preparation.scaling)
+    values, own_turn = read_mask(root, mask)
     inside = Image.fromarray(np.logical_or.reduce([values == value for value in region.values]))
     inside = decoding.turn(inside, photo.turn if region.turn_mask else own_turn)
-    name = f"{region.photo} ({PurePosixPath(region.mask).name} = {format_value(region.values[0])})"
+    name = f"{mask.photo} ({PurePosixPath(mask.path).name} = {format_value(region.values[0])})"
 
     # Shrinking comes before the cut, which would otherwise blur into the black.
     size = shrunk_size(inside.size, preparation.resize)

@@ -16,7 +16,7 @@ from outrigger_data.convert.image_lists import listed_path, read_lines
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
 from outrigger_data.convert.range_survey import Probe
 from outrigger_data.convert.validation_split import groups_of
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 from outrigger_data.progress import Skip
 from outrigger_data.shards.writer import Sample
 
@@ -36,7 +36,7 @@ def shard_pairs(
         raise UserError(f"{source} is not a folder; give the folder that holds the *_ImgList files")
     job = Conversion(out, **options)
     seen: dict[tuple[str, str], None] = {}
-    for file in _find_lists(source, datasets, job):
+    for file in _find_lists(source, datasets):
         before = len(seen)
         for number, pair in _read_list(file, job):
             if pair in seen:
@@ -56,7 +56,7 @@ def shard_pairs(
     return job.write(partial(_read_pair, source), inputs, kind="pairs")
 
 
-def _find_lists(source: Path, datasets: Sequence[str], job: Conversion) -> list[Path]:
+def _find_lists(source: Path, datasets: Sequence[str]) -> list[Path]:
     files = []
     named = {file.name.lower(): file for file in sorted(source.iterdir())}
     for name, stem in LISTS.items():
@@ -65,8 +65,8 @@ def _find_lists(source: Path, datasets: Sequence[str], job: Conversion) -> list[
         present = [file for end in (".txt", ".csv") if (file := named.get(stem.lower() + end))]
         if datasets and not present:
             raise UserError(f"{source} has no {stem}.txt or .csv; take {name} out of --dataset")
-        if len(present) > 1:
-            job.notes.append(f"read {stem}.txt, and not the {stem}.csv beside it")
+        if len({frozenset(_listed_pairs(file)) for file in present}) > 1:
+            raise UserError(f"{some(list(map(str, present)))} list different pairs; remove one")
         files += present[:1]
     if not files:
         names = ", ".join(f"{stem}.txt" for stem in LISTS.values())
@@ -74,6 +74,10 @@ def _find_lists(source: Path, datasets: Sequence[str], job: Conversion) -> list[
             f"{source} has none of {names}; to make pairs from masks, use `outrigger shard masks`"
         )
     return files
+
+
+def _listed_pairs(file: Path) -> Iterator[frozenset[str]]:
+    return (frozenset(paths) for _, line in read_lines(file) if (paths := _image_paths(line)))
 
 
 def _read_list(file: Path, job: Conversion) -> Iterator[tuple[int, tuple[str, str]]]:

@@ -2,26 +2,36 @@
 
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from outrigger_data.convert.columns import LABEL_TITLE, column_named, number_classes
+from outrigger_data.convert.columns import LABEL_TITLE, column_named
+from outrigger_data.convert.label_values import number_classes, without_gaps
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
+from outrigger_data.convert.splits import (
+    ALL,
+    OTHER,
+    chosen_split,
+    is_keyword,
+    shared_folders,
+    split_in,
+    split_of,
+    usual_name,
+)
 from outrigger_data.convert.spool import Spool
 from outrigger_data.convert.tiling import Tiling
 from outrigger_data.errors import UserError, some
 from outrigger_data.json_files import parse_json
 from outrigger_data.progress import Skip
-from outrigger_data.shards.class_matching import class_name
+from outrigger_data.shards.class_matching import class_key, class_name
 from outrigger_data.shards.index import NO_LABEL
 
 BATCH_BYTES = 16 << 20
 _SPLIT_IN_NAME = re.compile(r"(.+?)-\d{5}-of-\d{5}.*")
-_USUAL_SPLITS = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ def shard_parquet(
     labels: bool = True,
     image_column: str | None = None,
     label_column: str | None = None,
+    na_values: Sequence[str] | None = None,
     tiling: Tiling | None = None,
     **options: Unpack[Options],
 ) -> Summary:
@@ -63,12 +74,15 @@ def shard_parquet(
         for entry, label in job.observer.track(rows, None, "reading rows"):
             spool.append(entry)
             spellings.append(known.setdefault(label, len(known)))
-        named = dict.fromkeys(name for plan in plans.values() for name in plan.names or ())
-        if named:
-            classes = list(named | dict.fromkeys(filter(None, known)))
-            places = {name: place for place, name in enumerate(classes)}
+        spelt = [label or "" for label in known]
+        if named := [name for plan in plans.values() for name in plan.names or ()]:
+            names: dict[str, str] = {}
+            for name in (*named, *without_gaps(spelt, na_values or ())):
+                names.setdefault(class_key(name), name)
+            classes, order = list(names.values()), {key: n for n, key in enumerate(names)}
+            places = {x: order[class_key(x)] for x in without_gaps(spelt, na_values or ())}
         else:
-            classes, places = number_classes(filter(None, known))
+            classes, places = number_classes(without_gaps((spelt[n] for n in spellings), na_values))
         by_spelling = [places.get(label or "", NO_LABEL) for label in known]
         numbers = array("i", (by_spelling[spelling] for spelling in spellings))
         if first.label and (without := numbers.count(NO_LABEL)):
@@ -81,25 +95,40 @@ def _files(source: Path, split: str | None, job: Conversion) -> list[Path]:
         return [source]
     if not source.is_dir():
         raise UserError(f"{source} does not exist; give a Parquet file, or a folder of them")
-    splits: dict[str, list[Path]] = {}
-    for file in sorted(source.rglob("*.parquet")):
-        path = file.relative_to(source)
-        if not file.is_dir() and not any(part.startswith(".") for part in path.parts):
-            match = _SPLIT_IN_NAME.fullmatch(file.stem) or _USUAL_SPLITS.search(str(path).lower())
-            splits.setdefault(match[1] if match else "train", []).append(file)
-    if not splits:
+    found = (file.relative_to(source) for file in sorted(source.rglob("*.parquet")))
+    paths = [
+        path
+        for path in found
+        if not (source / path).is_dir() and not any(part.startswith(".") for part in path.parts)
+    ]
+    if not paths:
         raise UserError(f"found no .parquet file under {source}; check the path")
-    chosen = split or (next(iter(splits)) if len(splits) == 1 else "train")
-    if chosen not in splits:
-        raise UserError(f"{source} has the splits {some(list(splits))}; choose one with --split")
-    if others := [name for name in splits if name != chosen]:
-        job.notes.append(f"read the split {chosen}, and not {some(others)}; see --split")
-    folders = sorted({str(file.parent.relative_to(source)) for file in splits[chosen]})
-    if len(folders) > 1:
-        job.notes.append(
-            f"read {some(folders)} together; if those are variants of one set, give one"
+    start = shared_folders(path.as_posix() for path in paths)
+    named = [_split(path.parts[start:-1], path.stem) for path in paths]
+    splits = [name or (OTHER if "train" in named else "train") for name in named]
+    if set(named) == {None}:  # a lone split's folder is common to all
+        splits = [split_of(reversed(paths[0].parts[:start])) or "train"] * len(paths)
+    chosen = chosen_split(splits, split, source, job) or range(len(paths))
+    # Each configuration of a hub's data set has a folder with splits of its own.
+    configurations = {
+        "/".join(x for x in paths[n].parts[:-1] if not split_in(x) and "=" not in x) or "."
+        for n in chosen
+        if named[n] and split != ALL
+    }
+    if len(configurations) > 1:
+        raise UserError(
+            f"{source} has the configurations {some(sorted(configurations))}, which may hold the "
+            "same images; give one of those folders"
         )
-    return splits[chosen]
+    return [source / paths[number] for number in chosen]
+
+
+def _split(folders: Sequence[str], stem: str) -> str | None:
+    """As in `dev-00000-of-00002`, where any name is a split's; `test/0`; or `cars_test`."""
+    sharded = _SPLIT_IN_NAME.fullmatch(stem)
+    if sharded and (is_keyword(sharded[1]) or not split_of(folders)):
+        return usual_name(sharded[1])
+    return split_of([*folders, stem])
 
 
 @contextmanager
@@ -178,14 +207,14 @@ def _rows(file: Path, columns: _Columns, job: Conversion) -> Iterator[tuple[Entr
             job.skip(Skip(where, "missing image", f"it only names {path}" if path else "null"))
             continue
         label = row[columns.label] if columns.label else None
-        if isinstance(label, int | float) and not label >= 0:  # a hidden label is -1, a gap NaN
+        if isinstance(label, int | float) and columns.names and not label >= 0:  # hidden, as -1
             label = None
-        if columns.names and isinstance(label, int):
+        if columns.names and isinstance(label, int | float):
             if label >= len(columns.names):
                 raise UserError(
                     f"{where} has the label {label}, but only {len(columns.names)} have names"
                 )
-            label = columns.names[label]
+            label = columns.names[int(label)]
         yield Entry(data, path or where, where), None if label is None else class_name(str(label))
 
 

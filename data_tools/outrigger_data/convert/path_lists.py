@@ -2,21 +2,23 @@
 
 import csv
 import os
+import re
 from pathlib import Path
 
 from outrigger_data.convert.image_files import is_image_name
-from outrigger_data.convert.image_lists import listed_path, read_lines
+from outrigger_data.convert.image_lists import listed_path, read_lines, split_at_spaces
 from outrigger_data.convert.pipeline import Conversion
 from outrigger_data.errors import UserError, shortened
-from outrigger_data.paths import with_home
+from outrigger_data.paths import is_url
 from outrigger_data.progress import Skip
+from outrigger_data.storage.redaction import without_secrets
 
 _TRIED = 200
 _OTHER_ARCHIVES = (".tar", ".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar", ".zst")
 
 
-def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str]]:
-    """Return the innermost folder that holds all of the images, and their paths within it."""
+def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str], bool]:
+    """Return the images' innermost common folder, their paths in it, and if there are columns."""
     if file.suffix.lower() in _OTHER_ARCHIVES:
         raise UserError(f"{file} is an archive other than a zip; unpack it, and shard the folder")
     if file.suffix.lower() == ".parquet":
@@ -33,7 +35,7 @@ def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str]]:
             if (path := _located(base, names[0])) in listed:
                 job.skip(Skip(where, "repeated row", names[0]))
             elif not os.path.lexists(path):  # it must not move the root, or make a class
-                job.skip(Skip(names[0], "missing image", "no such file"))
+                job.skip(Skip(without_secrets(names[0]), "missing image", "no such file"))
             else:
                 listed[path] = None
             has_more |= len(fields) > 1
@@ -41,15 +43,11 @@ def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str]]:
             job.skip(Skip(where, "bad row", f"expected one image's path, found {line[:100]!r}"))
         elif not listed:
             job.notes.append(f"took line {number} as a title: {shortened(line, 60)!r}")
-    if has_more:
-        job.notes.append(
-            f"{file.name} has further columns; for labels, give it to --label-table too"
-        )
     if not listed:
         raise UserError(f"{file} has several images on a line; give one path on each")
     root = Path(os.path.commonpath({path.parent for path in listed}))
     paths = (os.path.relpath(path, root) for path in listed)
-    return root, sorted(paths, key=lambda path: path.split("/"))  # as a folder is walked
+    return root, sorted(paths, key=lambda path: path.split("/")), has_more  # as a folder is walked
 
 
 def _reading(file: Path, lines: list[str]) -> tuple[Path, str | None]:
@@ -62,6 +60,9 @@ def _reading(file: Path, lines: list[str]) -> tuple[Path, str | None]:
 
     readings = [(base, gap) for base in (file.parent, Path()) for gap in (None, *"\t,; ")]
     if not found(best := max(readings, key=found)):
+        words = (word for line in lines for word in re.split(r"""[\s,;"']+""", line))
+        if any("://" in word and is_url(word) for word in words):
+            raise UserError(f"{file} lists URLs; fetch the images, and give their folder")
         example = next((line for line in lines if is_image_name(line.strip('",;'))), None)
         if example is None:
             raise UserError(f"{file} lists no image that exists; give one path on each line")
@@ -74,7 +75,9 @@ def _reading(file: Path, lines: list[str]) -> tuple[Path, str | None]:
 
 def _fields(line: str, separator: str | None) -> list[str]:
     fields = [line.strip(",;\t")]
-    if separator:
+    if separator == " ":
+        fields = split_at_spaces(line)
+    elif separator:
         try:
             fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         except csv.Error:
@@ -83,4 +86,5 @@ def _fields(line: str, separator: str | None) -> list[str]:
 
 
 def _located(base: Path, name: str) -> Path:
-    return Path(os.path.abspath(base / with_home(listed_path(name))))  # noqa: PTH100
+    path = os.path.expanduser(listed_path(name))  # noqa: PTH111
+    return Path(os.path.abspath(base / path))  # noqa: PTH100

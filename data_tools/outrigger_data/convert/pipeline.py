@@ -14,12 +14,11 @@ import numpy as np
 from outrigger_data.convert.image_files import UNCLEAR_BANDS, Preparation
 from outrigger_data.convert.range_survey import Probe, robust_range, sample_pixels
 from outrigger_data.convert.spool import Spool
-from outrigger_data.convert.validation_split import held_out
+from outrigger_data.convert.validation_split import digest, fingerprint, groups_of, held_out
 from outrigger_data.errors import UserError, some
 from outrigger_data.images.scaling import SCALED, RangeNeeded, Scaling
 from outrigger_data.process_pool import Item, Result, ordered_map
 from outrigger_data.progress import Observer, Skip
-from outrigger_data.shards.class_matching import lookalikes
 from outrigger_data.shards.index import NO_LABEL, Index
 from outrigger_data.shards.staging import check_output, staged
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_index, write_shards
@@ -62,7 +61,7 @@ class Inputs(Generic[Item]):
     item: Callable[[int], Item]
     total: int
     probe: Callable[[Item], Probe]
-    """Names the item's image, should a range be needed."""
+    """Names the item's image, should a range be needed, or its copies be looked for."""
     labels: Sequence[int] | None = None
     groups: Sequence[int] | None = None
     """Items of one group show one scene, and must not be split between the two sets."""
@@ -95,7 +94,7 @@ class Conversion:
             )
         for out in self.outs:
             check_output(out, self.overwrite)  # now, and not after a long scan of the source
-        self._first_skip: Skip | None = None
+        self.first_skip: Skip | None = None
         self._remarks: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
@@ -106,7 +105,7 @@ class Conversion:
     def skip(self, skip: Skip) -> None:
         if self.strict:
             raise UserError(f"{skip}; mend it, or leave out --strict to skip it")
-        self._first_skip = self._first_skip or skip
+        self.first_skip = self.first_skip or skip
         self.skipped[skip.cause] += 1
         self.observer.skipped(skip)
 
@@ -135,7 +134,8 @@ class Conversion:
         def samples(order: np.ndarray) -> Generator[Sample, None, None]:
             return (sample for _, sample in self._prepared(read, inputs, order, "writing shards"))
 
-        return self._write(samples, inputs.total, inputs.labels, inputs.groups, kind, classes)
+        groups = self._with_copies(inputs) if self.val_share else range(inputs.total)
+        return self._write(samples, inputs.labels, groups, kind, classes)
 
     def write_tiles(
         self,
@@ -147,6 +147,7 @@ class Conversion:
     ) -> Summary:
         """Write the tiles of all inputs, shuffled. `cut` also counts the empty ones."""
         labels, groups, empty = array("q"), array("q"), 0
+        contents = Counter[int]()  # the same for two copies of a scene
         with Spool[Sample](self.out) as spool:
             order = np.arange(inputs.total)
             for number, (tiles, none) in self._prepared(cut, inputs, order, "cutting tiles"):
@@ -155,39 +156,40 @@ class Conversion:
                     spool.append(tile)
                     labels.append(NO_LABEL if tile.label is None else tile.label)
                     groups.append(inputs.groups[number] if inputs.groups else number)
+                    contents[groups[-1]] += digest(tile.images[0])
             if empty and not groups:
                 raise UserError(
                     f"all {empty:,} tiles are empty; check --range, or pass --keep-empty"
                 )
             self.facts.append(("empty tiles", f"{empty:,} left out"))
-            if apart := bool(self.val_share and len(set(groups)) * self.val_share < 0.5):
-                self.notes.append(
-                    "there are too few scenes to hold whole ones out, so validation tiles have "
-                    "neighbours in the training set, which flatters a score"
-                )
 
             def samples(order: np.ndarray) -> Generator[Sample, None, None]:
                 return (spool[n] for n in self.observer.track(order, len(order), "writing shards"))
 
-            return self._write(
-                samples, len(spool), labels, None if apart else groups, kind, classes
-            )
+            return self._write(samples, labels, groups_of(map(contents.get, groups)), kind, classes)
+
+    def _with_copies(self, inputs: Inputs[Item]) -> list[int]:
+        """Return each item's group, where groups that show the same image have become one."""
+        groups = inputs.groups or range(inputs.total)
+        members = {group: number for number, group in enumerate(groups)}
+        probes = (inputs.probe(inputs.item(number)) for number in members.values())
+        found = self.map(partial(fingerprint, self.scaling), probes, len(members), "finding copies")
+        contents = {g: -1 - g if x is None else x for g, x in zip(members, found, strict=True)}
+        return groups_of(map(contents.get, groups))
 
     def _write(
         self,
         samples: Callable[[np.ndarray], Generator[Sample, None, None]],
-        total: int,
         labels: Sequence[int] | None,
-        groups: Sequence[int] | None,
+        groups: Sequence[int],
         kind: str,
         classes: Sequence[str],
     ) -> Summary:
         """Neither set appears until both are complete."""
-        orders = [order := self._shuffled(total)]
+        orders = [order := self._shuffled(total := len(groups))]
         if self.val_share is not None and total:
             own = np.full(total, NO_LABEL) if labels is None else np.asarray(labels)
-            together = np.arange(total) if groups is None else np.asarray(groups)
-            is_val = held_out(self.val_share, own, together, self.seed)
+            is_val = held_out(self.val_share, own, np.asarray(groups), self.seed)
             orders = [order[~is_val[order]], order[is_val[order]]]
             if rare := [classes[n] for n in np.setdiff1d(own, [*own[is_val], NO_LABEL])]:
                 self.notes.append(f"classes too small to have a validation image: {some(rare)}")
@@ -199,7 +201,7 @@ class Conversion:
                     noted = map(self._noted, stream)
                     shards = write_shards(noted, folder, kind, self.max_samples, self.max_bytes)
                 if not shards:
-                    why = f" ({self._first_skip})" if self._first_skip else ""
+                    why = f" ({self.first_skip})" if self.first_skip else ""
                     raise UserError(f"no sample was usable{why}, so nothing was written to {out}")
                 written.append((out, folder, shards))
             scaling = self._scaling_used()
@@ -211,7 +213,6 @@ class Conversion:
         self.notes += [
             f"{text}: {n:,}, first {self._examples[text]}" for text, n in self._remarks.items()
         ]
-        self.notes += lookalikes(classes)
         return Summary(indexes[0], self.skipped, self.notes, self.facts, *indexes[1:])
 
     def _noted(self, sample: Sample) -> Sample:

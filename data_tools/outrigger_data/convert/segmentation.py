@@ -11,15 +11,14 @@ import numpy as np
 from PIL import Image
 
 from outrigger_data.convert.image_files import Preparation, for_shard, open_photo, shrunk_size
-from outrigger_data.convert.mask_survey import (
+from outrigger_data.convert.mask_survey import MaskSource, Survey, read_mask, survey
+from outrigger_data.convert.mask_values import (
     VOID,
     Mask,
-    MaskSource,
-    Survey,
-    check_white_is_void,
+    indices_vary,
     is_black_and_white,
-    read_mask,
-    survey,
+    nodata_of,
+    usual_void,
 )
 from outrigger_data.convert.masks import CLASSES_LISTED
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
@@ -37,8 +36,7 @@ from outrigger_data.shards.writer import Sample
 
 @dataclass(frozen=True, slots=True)
 class _Scene:
-    photo: str
-    mask: str
+    mask: Mask
     numbers: dict[int, int]
     """The class number of each of the mask's values."""
     turn_mask: bool
@@ -49,27 +47,31 @@ def shard_segmentation(
 ) -> Summary:
     job = Conversion(out, **options)
     found = survey(source, job, instances=False)
-    ignored = _void(found, job) if source.ignore is None else source.ignore
+    asked = _void(found) if source.ignore is None else source.ignore
+    ignored = {*asked, *nodata_of(found.masks, found.names or {})}
     classes, named = _name_values(found, ignored, job)
     if not 2 <= len(classes) <= MOST_MASK_CLASSES:
         raise UserError(
             f"the masks have {len(classes):,} classes ({some(classes)}), and a score needs from 2 "
-            f"to {MOST_MASK_CLASSES:,}; check --ignore, and that no mask was smoothed"
+            f"to {MOST_MASK_CLASSES:,}; check --ignore, and name with --classes a value that "
+            "the files wrongly call nodata"
         )
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
     pixels, scenes = Counter[str | None](), []
     for mask, names in zip(found.masks, named, strict=True):
         own = {value: numbers.get(name, IGNORED) for value, name in names.items()}
-        scenes.append(_Scene(mask.photo, mask.path, own, found.turns_with_photo(mask)))
+        scenes.append(_Scene(mask, own, found.turns_with_photo(mask)))
         for value, name in names.items():
             pixels[name] += mask.pixels[value]
     total = pixels.total()
     shares = [f"{name}: {pixels[name] / total:.1%}" for name in classes]
     job.facts.append(("pixels", some(shares, "; ", CLASSES_LISTED)))
-    job.facts.append(("ignored", f"{pixels[None] / total:.1%} of the pixels"))
+    void = sorted({value for names in named for value, name in names.items() if name is None})
+    values = f" ({some([format_value(value) for value in void])}); see --ignore" * bool(void)
+    job.facts.append(("ignored", f"{pixels[None] / total:.1%} of the pixels{values}"))
     root, is_scene = found.root, tiling is not None
     inputs = Inputs(
-        scenes.__getitem__, len(scenes), lambda s: Probe(root / s.photo, None, is_scene)
+        scenes.__getitem__, len(scenes), lambda s: Probe(root / s.mask.photo, None, is_scene)
     )
     if tiling:
         cut = partial(_cut, root, len(classes), tiling)
@@ -78,26 +80,13 @@ def shard_segmentation(
     return job.write(read, inputs, kind="segmentation", classes=classes)
 
 
-def _void(found: Survey, job: Conversion) -> Collection[int]:
+def _void(found: Survey) -> Collection[int]:
     """Return what is ignored without `--ignore`. Unlike in pairs, the background is a class."""
-    masks, names = found.masks, found.names or {}
     if found.layout.class_of:
         return (0,)
     if found.layout.regions is not None:
         return VOID
-    if is_black_and_white(masks):
-        return ()
-    void = [
-        value
-        for value in VOID
-        if any(mask.name_of(v, names) is None for mask in masks for v in mask.matching([value]))
-    ]
-    if void and not names:
-        check_white_is_void(masks, also_ignored="")
-    if void:
-        taken = ", ".join(map(format_value, void))
-        job.notes.append(f"took these values as void: {taken}; see --ignore")
-    return void
+    return usual_void(found.masks, found.names or {}, also_ignored="")
 
 
 def _name_values(
@@ -105,9 +94,9 @@ def _name_values(
 ) -> tuple[list[str], list[dict[int, str | None]]]:
     """Return the classes, and for each mask the class of each value, or None if it is ignored."""
     layout, names = found.layout, found.names or found.layout.names
-    by_colour = not layout.class_of and layout.regions is None and _indices_vary(found.masks)
+    by_colour = not layout.class_of and layout.regions is None and indices_vary(found.masks)
     if by_colour:
-        job.notes.append("the masks' palettes differ in order, so classes go by colour")
+        job.facts.append(("palettes", "differ in order, so classes go by colour"))
 
     def name(mask: Mask, value: int) -> str | None:
         own = layout.class_of(value) if layout.class_of else value
@@ -136,17 +125,9 @@ def _name_values(
     return [name for name in dict.fromkeys(names.values()) if name not in dropped], named
 
 
-def _indices_vary(masks: list[Mask]) -> bool:
-    """Whether a colour has one palette index here and another there, as after a PNG optimiser."""
-    if any(len(set(mask.colours.values())) < len(mask.colours) for mask in masks):
-        return False  # the colours do not tell the classes apart
-    pairs = {pair for mask in masks for pair in mask.colours.items()}
-    return len({colour for _, colour in pairs}) < len(pairs)
-
-
 def _open(root: Path, preparation: Preparation, scene: _Scene) -> tuple[Photo, Image.Image]:
     """Return the photo and its class numbers, both upright."""
-    photo = open_photo(root / scene.photo, scene.photo, preparation.scaling)
+    photo = open_photo(root / scene.mask.photo, scene.mask.photo, preparation.scaling)
     values, turn = read_mask(root, scene.mask)
     known, numbers = np.array(sorted(scene.numbers.items())).T
     mask = Image.fromarray(numbers.astype(np.int32)[np.searchsorted(known, values)])
@@ -161,7 +142,7 @@ def _sample(photo: Photo, mask: Image.Image, classes: int, resize: int | None, n
 
 
 def _read(root: Path, classes: int, preparation: Preparation, scene: _Scene) -> Sample:
-    return _sample(*_open(root, preparation, scene), classes, preparation.resize, scene.photo)
+    return _sample(*_open(root, preparation, scene), classes, preparation.resize, scene.mask.photo)
 
 
 def _cut(
@@ -174,6 +155,6 @@ def _cut(
         edges = box.left, box.top, box.left + box.width, box.top + box.height
         tile = replace(photo, image=photo.image.crop(edges), data=None)
         if not tiling.leaves_out(tile.image):
-            name = tile_name(scene.photo, box)
+            name = tile_name(scene.mask.photo, box)
             samples.append(_sample(tile, mask.crop(edges), classes, preparation.resize, name))
     return samples, len(boxes) - len(samples)

@@ -6,17 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
 from outrigger_data.convert.folder import find_images
 from outrigger_data.convert.image_files import is_image_name
 from outrigger_data.convert.image_lists import listed_path, read_lines
+from outrigger_data.convert.mask_pairing import is_mask_name, photos_of
 from outrigger_data.convert.pipeline import Conversion
+from outrigger_data.convert.splits import chosen_split, split_of, splits_of_images, usual_name
 from outrigger_data.errors import UserError
-from outrigger_data.images.label_maps import COLOUR
+from outrigger_data.images.label_maps import channels
 from outrigger_data.progress import Skip
-
-Split = Literal["train", "val"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +79,9 @@ def _by_stem(
     masks: str,
     regions: tuple[tuple[int, ...], ...] | None = None,
     ends: tuple[str, str] = ("", ""),
+    split: str | None = None,
 ) -> Layout:
-    """Two parallel trees, whose file names agree but for their `ends` and extensions."""
+    """Two parallel trees, or one. Only files whose stems have these `ends` count."""
 
     def stems(root: Path, folder: str, end: str, job: Conversion) -> dict[str, list[str]]:
         found = defaultdict(list)
@@ -94,9 +94,22 @@ def _by_stem(
         return found
 
     def scenes(root: Path, job: Conversion) -> Iterator[Scene]:
-        mask_files = stems(root, masks, ends[1], job)
-        for stem, files in stems(root, photos, ends[0], job).items():
-            matches = mask_files.pop(stem, [])
+        photo_files, mask_files = (
+            stems(root, photos, ends[0], job),
+            stems(root, masks, ends[1], job),
+        )
+        if photos == masks:
+            mask_files = {stem: files for stem, files in mask_files.items() if is_mask_name(stem)}
+            photo_files = {stem: x for stem, x in photo_files.items() if stem not in mask_files}
+        fitting, masks_of = photos_of(mask_files, photo_files), defaultdict(list)
+        for mask, found in fitting.items():
+            for stem in found:
+                rivals = (file for other in found if other != stem for file in photo_files[other])
+                masks_of[stem] += [*mask_files[mask], *rivals]
+        names = list(photo_files)
+        splits = splits_of_images(names) if regions is None else None
+        for number in chosen_split(splits, split, root / photos, job) or range(len(names)):
+            files, matches = photo_files[stem := names[number]], masks_of[stem]
             if not matches:
                 job.skip(Skip(files[0], "missing mask", f"no file {masks}/{stem}{ends[1]}.*"))
             elif len(files) > 1 or len(matches) > 1:
@@ -105,7 +118,8 @@ def _by_stem(
             else:
                 yield Scene(files[0], (matches[0],))
         for stem, files in mask_files.items():
-            job.skip(Skip(files[0], "missing image", f"no file {photos}/{stem}{ends[0]}.*"))
+            if stem not in fitting:
+                job.skip(Skip(files[0], "missing image", f"no file {photos}/{stem}{ends[0]}.*"))
 
     return Layout((photos, masks), scenes, regions)
 
@@ -136,7 +150,7 @@ def _ade_class_maps(images: str, root: Path, job: Conversion) -> Iterator[Scene]
 
 def _ade_class(value: int) -> int:
     """Red and green hold the class, and blue the instance. 0 is unlabelled."""
-    red, green, _ = (value - COLOUR).to_bytes(3) if value >= COLOUR else (value,) * 3
+    red, green, _ = channels(value)
     return red // 10 * 256 + green
 
 
@@ -144,8 +158,9 @@ def _each(values: range) -> tuple[tuple[int, ...], ...]:
     return tuple((value,) for value in values)
 
 
-def _forms(split: Split, aug: bool, instances: bool) -> dict[str, list[Layout]]:
+def _forms(wanted: str | None, aug: bool, instances: bool) -> dict[str, list[Layout]]:
     """Return the forms that each `--layout` may have, in the order in which they are tried."""
+    split = usual_name(wanted or "train").replace("validation", "val")
     voc = [_voc(f"ImageSets/Segmentation/{split}.txt", "SegmentationClass")]
     if aug:
         listing = f"ImageSets/SegmentationAug/{'train_aug' if split == 'train' else split}.txt"
@@ -153,7 +168,7 @@ def _forms(split: Split, aug: bool, instances: bool) -> dict[str, list[Layout]]:
     elif split == "train":  # labelme lists no images, and its older releases call the folder so
         voc += [_by_stem("JPEGImages", f"SegmentationClass{end}") for end in ("PNG", "")]
 
-    images = f"images/ADE/{'training' if split == 'train' else 'validation'}"
+    images = f"images/ADE/{'training' if split == 'train' else usual_name(split)}"
     # In an instance's file 255 is what can be seen of it, and 128 what is hidden.
     ade = Layout((images,), partial(_ade_instances, images), ((255,),))
     if not instances:
@@ -170,15 +185,15 @@ def _forms(split: Split, aug: bool, instances: bool) -> dict[str, list[Layout]]:
         "coco-stuff": [coco],
         "ade20k": [ade],
         "cityscapes": [replace(cityscapes, names=names)],
-        "label-maps": [_by_stem("images", "masks")] * (split == "train"),
+        "label-maps": [_by_stem("images", "masks", split=wanted)],
     }
 
 
-LAYOUTS = list(_forms("train", aug=False, instances=False))
+LAYOUTS = list(_forms(None, aug=False, instances=False))
 
 
 def find_layout(
-    source: Path, name: str | None, split: Split, aug: bool, instances: bool
+    source: Path, name: str | None, split: str | None, aug: bool, instances: bool
 ) -> tuple[Path, Layout]:
     """Find the root at `source` or just below, since archives unpack as VOCdevkit/VOC2012."""
     if aug and name not in (None, "voc"):
@@ -187,8 +202,6 @@ def find_layout(
         raise UserError(f"{source} is not a folder; give the folder of the data set")
     name = "voc" if aug else name
     known = {n: forms for n, forms in _forms(split, aug, instances).items() if name in (None, n)}
-    if not any(known.values()):
-        raise UserError(f"--layout {name} has no splits; leave --split out")
     for folders in ([source], source.glob("*"), source.glob("*/*")):
         found = [
             (folder, one, fitting[0])
@@ -196,16 +209,24 @@ def find_layout(
             for one, forms in known.items()
             if (fitting := [form for form in forms if _fits(folder, form)])
         ]
-        if len(found) > 1:
+        in_split = [
+            (folder, one, _by_stem("images", "masks"))
+            for folder, one, _ in found
+            if one == "label-maps"
+            and split_of(folder.relative_to(source).parts) == usual_name(split or "train")
+        ]
+        if len(found := in_split or found) > 1:
             (root, one, _), (other, another, _) = found[:2]
             if root == other:
                 raise UserError(f"{root} fits both {one} and {another}; choose with --layout")
             raise UserError(f"{root} and {other} both fit the layout; give one of them")
         if found:
             return found[0][0], found[0][2]
+    if name is None and any(is_mask_name(file.stem) for file in source.glob("*.*")):
+        return two_folders(source, source, split)
     if name is None:
         raise UserError(
-            f"{source} has no {split} split in a known layout ({', '.join(LAYOUTS)}); "
+            f"{source} has no {split or 'train'} split in a known layout ({', '.join(LAYOUTS)}); "
             "in place of SOURCE, give --images DIR --masks DIR"
         )
     missing = " or ".join(need for need in known[name][0].needs if not (source / need).exists())
@@ -220,13 +241,17 @@ def _fits(folder: Path, layout: Layout) -> bool:
     return all((folder / need).exists() for need in layout.needs)
 
 
-def two_folders(images: Path, masks: Path) -> tuple[Path, Layout]:
+def two_folders(images: Path, masks: Path, split: str | None) -> tuple[Path, Layout]:
     """Return the layout of `--images` and `--masks`, within the folder that holds both."""
     for flag, folder in (("--images", images), ("--masks", masks)):
         if not folder.is_dir():
             raise UserError(f"{flag} {folder} is not a folder")
     images, masks = images.resolve(), masks.resolve()
-    if images == masks:
-        raise UserError(f"--images and --masks are both {images}; give the masks their own folder")
+    if images == masks and not any(is_mask_name(file.stem) for file in masks.rglob("*.*")):
+        raise UserError(
+            f"--images and --masks are both {images}, and no name there is like a0_mask.png; "
+            "give the masks their own folder"
+        )
     root = Path(os.path.commonpath([images.parent, masks.parent]))
-    return root, _by_stem(images.relative_to(root).as_posix(), masks.relative_to(root).as_posix())
+    photos, labels = (folder.relative_to(root).as_posix() for folder in (images, masks))
+    return root, _by_stem(photos, labels, split=split)

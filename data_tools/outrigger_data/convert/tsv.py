@@ -11,17 +11,19 @@ import codecs
 import re
 from array import array
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Literal, Unpack
 
-from outrigger_data.convert.columns import LABEL_TITLE, column_named, integer
+from outrigger_data.convert.columns import LABEL_TITLE, column_named
+from outrigger_data.convert.label_values import integer, name_classes, without_gaps
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
 from outrigger_data.convert.tiling import Tiling
-from outrigger_data.errors import UserError
+from outrigger_data.errors import UserError, some
 from outrigger_data.progress import Skip
 from outrigger_data.shards.class_matching import class_name
 from outrigger_data.shards.index import NO_LABEL
@@ -72,6 +74,7 @@ def shard_tsv(
     labels: Labels = "auto",
     image_column: str | None = None,
     label_column: str | None = None,
+    na_values: Sequence[str] | None = None,
     tiling: Tiling | None = None,
     **options: Unpack[Options],
 ) -> Summary:
@@ -88,7 +91,7 @@ def shard_tsv(
     rows = _scan(source, job, columns, labels != "none")
     if not rows.lines:
         raise UserError(f"{source} has no row with a base64 image; check the file")
-    classes, numbers = _number_classes(source, rows, labels, job)
+    classes, numbers = _number_classes(source, rows, labels, na_values, job)
     by_spelling = [numbers.get(label, NO_LABEL) for label in rows.labels]
 
     def entry(row: int) -> Entry:
@@ -194,11 +197,16 @@ def _scan(source: Path, job: Conversion, columns: _Columns, labelled: bool) -> _
 
 
 def _number_classes(
-    source: Path, rows: _Rows, labels: Labels, job: Conversion
+    source: Path, rows: _Rows, labels: Labels, na_values: Sequence[str] | None, job: Conversion
 ) -> tuple[list[str], dict[str, int]]:
     """Return the class names, and the class of each label as it is spelt in the file."""
-    integers = {label: value for label in rows.labels if (value := integer(label)) is not None}
-    words = [label for label in rows.labels if label and label not in integers]
+    spelt = list(rows.labels)
+    if labels == "integer" and na_values is None:  # no word is a class, so none is in doubt
+        counts = without_gaps((x for x in spelt if integer(x) is not None), None)
+    else:
+        counts = without_gaps((spelt[number] for number in rows.spellings), na_values)
+    integers = {x: value for x in spelt if x in counts and (value := integer(x)) is not None}
+    words = [label for label in spelt if label in counts and label not in integers]
     if labels == "auto" and words and integers:
         word, number = words[0], next(iter(integers))
         raise UserError(
@@ -207,16 +215,12 @@ def _number_classes(
             "--labels integer to leave the rows with text unlabelled, or --labels none"
         )
     if labels == "text" or (labels == "auto" and words):
-        names = sorted(filter(None, rows.labels))
-        return names, {name: place for place, name in enumerate(names)}
-    if words:
-        job.notes.append(
-            f"labels that are not integers were left out, first {words[0][:60]!r} "
-            f"on line {rows.first_line(words[0])}"
-        )
-    integers = {label: value for label, value in integers.items() if value >= 0}
-    top = max(integers.values(), default=-1)
-    values = range(top + 1) if top <= MAX_INTEGER_LABEL else sorted(set(integers.values()))
+        return name_classes(counts)
+    if left_out := [label for label in spelt if label and label not in integers]:
+        job.facts.append(("unlabelled", f"rows with {some([repr(x[:60]) for x in left_out])}"))
+    found = sorted(set(integers.values()))
+    from_zero = found and found[0] >= 0 and found[-1] <= MAX_INTEGER_LABEL
+    values = range(found[-1] + 1) if from_zero else found
     position = {value: place for place, value in enumerate(values)}
     return list(map(str, values)), {label: position[value] for label, value in integers.items()}
 

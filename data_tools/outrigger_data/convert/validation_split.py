@@ -1,16 +1,42 @@
 """Choosing the validation set's share of a source."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
 
 import numpy as np
 
+from outrigger_data.convert.image_files import open_file, read_file
+from outrigger_data.convert.range_survey import Probe
 from outrigger_data.errors import UserError
+from outrigger_data.images import decoding
+from outrigger_data.images.photos import any_raster
+from outrigger_data.images.scaling import Scaling
+from outrigger_data.progress import Skip
 from outrigger_data.shards.index import NO_LABEL
 
 
-def groups_of(scenes: Iterable[str]) -> list[int]:
-    numbers: dict[str, int] = {}
+def groups_of(scenes: Iterable[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(scene, len(numbers)) for scene in scenes]
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=16).digest())
+
+
+def fingerprint(scaling: Scaling, probe: Probe) -> int | None:
+    """Return a digest of the pixels, which copies share whatever their formats and metadata."""
+    # What is wrong with a file is reported when it is written.
+    with suppress(decoding.UnreadableImage, OSError, Skip):
+        with suppress(decoding.UnreadableImage), open_file(probe.content) as stream:
+            raster = any_raster(stream, scaling)
+            decoding.check_pixels(raster.height * raster.width)
+            values = raster.read(raster.whole, scaling.chosen(raster))
+            is_grey = (values == values[..., :1]).all()
+            return digest(values[..., : 1 if is_grey else None].tobytes()) + raster.width
+        return digest(read_file(probe.content))
+    return None
 
 
 def held_out(share: float, labels: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
@@ -35,7 +61,7 @@ def held_out(share: float, labels: np.ndarray, groups: np.ndarray, seed: int) ->
     if not taken:
         raise UserError(
             f"--val-share {share:g} of {len(first):,} images leaves none for validation, as each "
-            "class keeps one for training and a scene's parts stay together; raise the share, or "
-            "shard other images as the validation set"
+            "class keeps one for training, and an image's copies and tiles stay together; raise "
+            "the share, or shard other images as the validation set"
         )
     return chosen[group_of]

@@ -11,7 +11,14 @@ from PIL import Image
 from outrigger_data.images import decoding
 from outrigger_data.images.decoding import MAX_PIXELS, UnreadableImage
 from outrigger_data.images.rasters import Box, InMemory, Raster, open_raster
-from outrigger_data.images.scaling import CLIPPED, SCALED, RangeNeeded, Scaling, Window
+from outrigger_data.images.scaling import (
+    CLIPPED,
+    SCALED,
+    RangeNeeded,
+    Scaling,
+    Window,
+    ground_level,
+)
 
 LOSSY = ("jpg", "webp", "avif")
 _END_OF_JPEG = b"\xff\xd9"
@@ -42,9 +49,9 @@ def read_photo(stream: IO[bytes], scaling: Scaling) -> Photo:
                 raise
         else:
             if not _changes(stored, scaling):
-                turn = decoding.upright_turn(stored)
-                image = decoding.to_rgb(decoding.turn(stored, turn))
-                return Photo(image, turn, data, decoding.extension(stored))
+                turn, (image, as_decoded) = decoding.upright_turn(stored), _opaque(stored)
+                kept = data if as_decoded else None
+                return Photo(decoding.turn(image, turn), turn, kept, decoding.extension(stored))
             raster = raster or _as_raster(stored, scaling)
     return photo_of(read_window(raster, raster.whole, scaling), raster.whole)
 
@@ -89,8 +96,23 @@ def _changes(stored: Image.Image, scaling: Scaling) -> bool:
     return scaling.bands is not None
 
 
+def _opaque(stored: Image.Image) -> tuple[Image.Image, bool]:
+    """Return it in RGB, and whether that is what `decoding.decode` makes of it."""
+    if stored.has_transparency_data:
+        rgba = stored.convert("RGBA")
+        colours, alpha = np.asarray(rgba)[..., :3], np.asarray(rgba)[..., 3]
+        # With hardly a pixel clear or opaque, alpha is a fourth band, such as near-infrared.
+        is_band = np.isin(alpha, (0, 255)).mean() < 0.05 or not alpha.any()
+        if is_band and np.ptp(colours, (0, 1)).any():
+            return rgba.convert("RGB"), False
+        if alpha.min() < 255 and (level := ground_level(colours, alpha)) != 255:
+            ground = Image.new("RGBA", rgba.size, (level, level, level))
+            return Image.alpha_composite(ground, rgba).convert("RGB"), False
+    return decoding.to_rgb(stored), True
+
+
 def _as_raster(stored: Image.Image, scaling: Scaling) -> Raster:
-    image = stored if scaling.bands and stored.mode in ("RGBA", "LA") else decoding.to_rgb(stored)
+    image = stored if scaling.bands and stored.mode in ("RGBA", "LA") else _opaque(stored)[0]
     lossy = decoding.extension(stored) in LOSSY
     return InMemory(np.asarray(image), lossy=lossy, turn=decoding.upright_turn(stored))
 

@@ -54,6 +54,8 @@ class Raster:
     nodata: float | None = None
     frames: int = 1
     turn: Image.Transpose | None = None
+    palette: np.ndarray | None = None
+    """The 8-bit colour of each value, `(values, 3)`, if the values are indices."""
 
     @property
     def is_deep(self) -> bool:
@@ -61,7 +63,7 @@ class Raster:
 
     @property
     def is_ordinary(self) -> bool:
-        return not self.is_deep and self.bands == (3 if self.is_rgb else 1)
+        return not self.is_deep and self.frames == 1 and self.bands == (3 if self.is_rgb else 1)
 
     @property
     def whole(self) -> Box:
@@ -101,12 +103,13 @@ class Tiff(Raster):
         self._pages, page = pages, pages[0]
         extras = [int(kind) for kind in page.extrasamples]
         samples = page.samplesperpixel
+        indexed = page.photometric.name == "PALETTE"
         has_alpha = len(extras) == 1 and extras[0] in (1, 2) and samples in (2, 4)
         super().__init__(
             height=page.imagelength,
             width=page.imagewidth,
             bands=samples * len(pages),
-            dtype=page.dtype,
+            dtype=np.dtype("u1") if indexed and page.dtype == bool else page.dtype,
             is_rgb=page.photometric.name in ("RGB", "YCBCR"),
             alpha=samples - 1 if has_alpha else None,
             premultiplied=extras == [1],
@@ -115,6 +118,8 @@ class Tiff(Raster):
             frames=frames,
             turn=decoding.TO_UPRIGHT.get(page.tags.valueof("Orientation", 1)),
         )
+        if indexed:  # of 16 bits by the standard, and of 8 from some programs
+            self.palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
         with suppress(TypeError, ValueError):
             self.nodata = float(page.tags.valueof(_GDAL_NODATA))
 
@@ -182,12 +187,18 @@ def is_tiff(stream: IO[bytes]) -> bool:
 
 
 def open_raster(
-    stream: IO[bytes], frames_as_bands: bool = False, most_pixels: int = MAX_PIXELS
+    stream: IO[bytes],
+    frames_as_bands: bool = False,
+    most_pixels: int = MAX_PIXELS,
+    indices: bool = False,
 ) -> Raster | None:
-    """Open a TIFF, or decode another deep image. None leaves the file to Pillow."""
+    """Open a TIFF, or decode another deep image. None leaves the file to Pillow.
+
+    With `indices`, as for a mask, that includes TIFFs with a palette or with fewer than 8 bits.
+    """
     with _reading():
         if is_tiff(stream):
-            return _open_tiff(stream, frames_as_bands)
+            return _open_tiff(stream, frames_as_bands, indices)
         stream.seek(0)
         head = stream.read(1 << 12)
         if head.startswith(_PNG) and head[24:25] == b"\x10":
@@ -227,7 +238,7 @@ def _deep_jpeg_2000(data: bytes, most_pixels: int) -> Raster | None:
     return InMemory(imagecodecs.jpeg2k_decode(data), is_rgb=bands == 3, alpha=None)
 
 
-def _open_tiff(stream: IO[bytes], frames_as_bands: bool) -> Raster | None:
+def _open_tiff(stream: IO[bytes], frames_as_bands: bool, indices: bool) -> Raster | None:
     import tifffile
 
     stream.seek(0)
@@ -237,9 +248,9 @@ def _open_tiff(stream: IO[bytes], frames_as_bands: bool) -> Raster | None:
         colours = page.photometric.name
     except Exception:  # Pillow may forgive it, or else names the damage
         return None
-    plain = colours in ("MINISBLACK", "MINISWHITE", "RGB")
+    plain = colours in ("MINISBLACK", "MINISWHITE", "RGB") or (indices and colours == "PALETTE")
     is_jpeg = colours == "YCBCR" and page.compression in _JPEG_COMPRESSIONS
-    if not (plain or is_jpeg) or page.dtype is None or page.bitspersample < 8:
+    if not (plain or is_jpeg) or page.dtype is None or (page.bitspersample < 8 and not indices):
         return None
     if not file.pages.is_multipage:
         return Tiff([page], 1)
@@ -251,6 +262,14 @@ def _open_tiff(stream: IO[bytes], frames_as_bands: bool) -> Raster | None:
         # tifffile saves a (height, width, bands) array so, unless it is told otherwise.
         decoding.check_pixels(series.shape[0] * series.shape[1])
         return InMemory(series.asarray(), is_rgb=False, alpha=None)
+    if not outer:  # pages that were written one by one are each a series
+        alike: list[Any] = [
+            one.keyframe
+            for one in file.series
+            if (one.shape, one.dtype) == (series.shape, series.dtype) and not one.keyframe.is_mask
+        ]
+        as_bands = frames_as_bands and page.samplesperpixel == 1
+        return Tiff(alike, 1) if as_bands else Tiff([page], len(alike))
     axis = "C" if "C" in outer else next(iter(outer), None) if frames_as_bands else None
     frames = math.prod(outer.values())
     if axis is None or page.samplesperpixel > 1:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,12 +15,13 @@ USUAL_NODATA = (-9999, -32768)
 MOST_TRANSLUCENT = 0.25
 """Of the visible pixels. A band tagged as alpha that has more between its ends is a measurement."""
 ROWS_AT_ONCE = 256
+_LIGHT, _DARK = 224, 32
 
 SCALED = "images scaled to 8 bits from "
 NOT_ALPHA = (
     "images whose last band is tagged as alpha but looks measured, and was left out; see --bands"
 )
-FIRST_FRAME = "images with several pages, of which the first was used; --bands takes pages as bands"
+FIRST_FRAME = "images with further slices or time points, of which the first was used"
 CLIPPED = "images that the range leaves nearly all black or white; see --range and --nodata"
 
 
@@ -68,6 +70,11 @@ class Scaling:
     def chosen(self, raster: Raster) -> list[int]:
         """Return one band for grey or three for colour, counted from 0."""
         is_grey = raster.bands == 1 or raster.alpha == 1
+        if self.bands is None and raster.frames > 1:
+            raise UnclearBands(
+                f"it has {raster.frames} pages; save each as an image, or say which to show, as in "
+                f"--bands {'1 1 1' if is_grey else '1 2 3'} for the first"
+            )
         if self.bands is None or (is_grey and self.bands == (1, 2, 3)):
             if is_grey or raster.is_rgb or raster.bands == 3:
                 return [0] if is_grey else [0, 1, 2]
@@ -101,7 +108,9 @@ class Window:
         values = raster.read(box, [*bands, raster.alpha])
         opaque = np.iinfo(raster.dtype).max if raster.dtype.kind in "iu" else 1
         visible = np.count_nonzero(alpha := values[..., -1])
-        if visible - np.count_nonzero(alpha == opaque) > MOST_TRANSLUCENT * visible:
+        translucent = visible - np.count_nonzero(alpha == opaque)
+        # Where all that is visible has one colour, the alpha band holds the picture.
+        if translucent > MOST_TRANSLUCENT * visible and np.ptp(values[alpha != 0][:, :-1], 0).any():
             return cls(raster, scaling, values[..., :-1], None, (*remarks, NOT_ALPHA))
         return cls(raster, scaling, values[..., :-1], alpha / np.float32(opaque), tuple(remarks))
 
@@ -133,6 +142,23 @@ class Window:
         return out
 
     def _levels(self, where: tuple[slice, slice]) -> np.ndarray:
+        levels = self._opaque_levels(where)
+        if self.alpha is None:
+            return levels
+        alpha = self.alpha[where][..., None]
+        shown = levels if self.raster.premultiplied else levels * alpha
+        return np.rint(shown + self._ground * (1 - alpha)).clip(0, 255)
+
+    @cached_property
+    def _ground(self) -> int:
+        assert self.alpha is not None
+        every = slice(None, None, max(1, min(self.alpha.shape) // 512))
+        levels, alpha = self._opaque_levels((every, every)), self.alpha[every, every]
+        if self.raster.premultiplied:
+            levels = levels / np.maximum(alpha, 1e-6)[..., None]
+        return ground_level(levels, alpha) if (alpha < 1).any() else 255
+
+    def _opaque_levels(self, where: tuple[slice, slice]) -> np.ndarray:
         levels = self.values[where]
         if self.raster.is_deep:
             if self.scaling.range is None:
@@ -145,9 +171,15 @@ class Window:
                 levels = np.rint(((values - low) * (255 / (high - low))).clip(0, 255))
         if self.raster.inverted:
             levels = 255 - levels
-        levels = np.nan_to_num(levels, copy=False)
-        if self.alpha is not None:  # what is transparent shows white, as in a viewer
-            alpha = self.alpha[where][..., None]
-            shown = levels if self.raster.premultiplied else levels * alpha
-            levels = np.rint(shown + 255 * (1 - alpha)).clip(0, 255)
-        return levels
+        return np.nan_to_num(levels, copy=False)
+
+
+def ground_level(levels: np.ndarray, alpha: np.ndarray) -> int:
+    """Return the grey to show where `(height, width, bands)` levels are transparent.
+
+    It is white, as in a viewer, unless most of the picture would vanish on that.
+    """
+    visible = alpha.sum(dtype=float)
+    if alpha[levels.min(axis=2) >= _LIGHT].sum(dtype=float) <= visible * 2 / 3:
+        return 255
+    return 128 if alpha[levels.max(axis=2) < _DARK].sum(dtype=float) > visible / 20 else 0

@@ -36,6 +36,8 @@ class ShardOptions(TypedDict, total=False):
     keep_empty: bool
     labels: bool | Literal["auto", "integer", "text", "none"]
     label_table: AnyPath | None
+    label_level: Count | None
+    na_values: Sequence[Column] | None
     image_column: Column | None
     label_column: Column | None
     split: str | None
@@ -53,10 +55,10 @@ class ShardOptions(TypedDict, total=False):
 
 _SHARED = "max_samples max_size resize seed workers overwrite strict val_share val_out "
 _SHARED += "bands range range_from nodata"
-_TABLE = "tile keep_empty labels image_column label_column"
+_TABLE = "tile keep_empty labels image_column label_column na_values"
 _MASKS = "split layout aug images masks ignore classes mask_orientation"
 _OWN = {
-    "folder": f"{_TABLE} label_table",
+    "folder": f"{_TABLE} split label_table label_level",
     "parquet": f"{_TABLE} split",
     "tsv": _TABLE,
     "segmentation": f"{_MASKS} tile keep_empty",
@@ -155,8 +157,8 @@ def _mask_source(source: Path | None, options: dict[str, Any]) -> Any:
 
     options["orientation"] = options.pop("mask_orientation", None)
     given = {one.name: options.pop(one.name, None) for one in fields(MaskSource)}
-    if given["layout"] not in (None, *LAYOUTS) or given["split"] not in (None, "train", "val"):
-        raise UserError(f"layout is one of {', '.join(LAYOUTS)}, and split is train or val")
+    if given["layout"] not in (None, *LAYOUTS):
+        raise UserError(f"layout is one of {', '.join(LAYOUTS)}")
     if given["ignore"]:
         try:
             given["ignore"] = [parse_value(str(value)) for value in given["ignore"]]

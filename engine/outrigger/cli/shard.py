@@ -1,16 +1,16 @@
 """`outrigger shard`: a folder, Parquet, a TSV, photos with masks or pairs to WebDataset shards."""
 
 import argparse
-from pathlib import Path
 from typing import get_args
 
 from outrigger.api.sharding import Kind, shard
 from outrigger.cli.parser import Parser
 from outrigger_data import flag_types
 from outrigger_data.convert import masks, tsv
-from outrigger_data.convert.mask_survey import NAME_FILES, VOID, Orientation
+from outrigger_data.convert.mask_survey import NAME_FILES
+from outrigger_data.convert.mask_values import VOID, Orientation
 from outrigger_data.convert.pairs import LISTS
-from outrigger_data.convert.segmentation_layouts import LAYOUTS, Split
+from outrigger_data.convert.segmentation_layouts import LAYOUTS
 from outrigger_data.escaping import escaped
 from outrigger_data.images import label_maps
 from outrigger_data.shards import writer
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> None:
     if written.val:
         print_dataset(read_index(written.val.path))
     for note in written.notes:
-        plain_console().print(escaped(note if note.startswith("warning:") else f"note: {note}"))
+        plain_console().print(escaped(f"note: {note}"))
 
 
 def _parser(has_folders: bool) -> Parser:
@@ -39,8 +39,8 @@ def _parser(has_folders: bool) -> Parser:
     def kind(name: str, text: str, source: str, optional: bool = False) -> Parser:
         sub = kinds.add_parser(name, help=text, description=f"Shard {text}.")
         nargs = "?" if optional else None
-        sub.add_argument("source", type=Path, nargs=nargs, metavar="SOURCE", help=source)
-        sub.add_argument("out", type=Path, metavar="OUT", help="the folder for the shards")
+        sub.add_argument("source", nargs=nargs, metavar="SOURCE", help=source)
+        sub.add_argument("out", metavar="OUT", help="the folder for the shards")
         sub.set_defaults(kind=name)
         _add_shared_flags(sub)
         _add_scaling_flags(sub, tiles=name not in ("masks", "pairs"))
@@ -51,30 +51,35 @@ def _parser(has_folders: bool) -> Parser:
         "--labels",
         action=SWITCH,
         default=True,
-        help="take an image's top-level folder as its class (default: on)",
+        help="take an image's folder, or a list's label column, as its class (default: on)",
+    )
+    sub.add_argument(
+        "--label-level",
+        type=flag_types.integer(1),
+        metavar="N",
+        help="which folder of an image's path is its class, counted from 1 below SOURCE "
+        "(default: the first that is not a split)",
     )
     sub.add_argument(
         "--label-table",
-        type=Path,
         metavar="TABLE",
         help="a CSV or TSV file that gives each image its class",
     )
+    _add_split_flag(sub)
     _add_column_flags(sub)
 
     sub = kind("parquet", "images as the Hugging Face hub stores them", "a file, or a folder")
-    sub.add_argument(
-        "--split", metavar="NAME", help="of a folder that has several (default: train)"
-    )
+    _add_split_flag(sub)
     sub.add_argument("--labels", action=SWITCH, default=True, help="keep the labels (default: on)")
     _add_column_flags(sub)
 
     root = "the data set's folder; leave it out with --images and --masks"
-    void = " ".join(map(label_maps.format_value, VOID))
+    void = f"negative values, and {' '.join(map(label_maps.format_value, VOID))} where void"
     sub = kind("segmentation", "photos with their masks, for `eval dense`", root, has_folders)
     _add_mask_flags(sub, f"are not scored (default: {void})")
 
     sub = kind("masks", "photos with segmentation masks, as SemCL pairs", root, has_folders)
-    _add_mask_flags(sub, f"make no anchor (default, unless the layout fixes them: 0 {void})")
+    _add_mask_flags(sub, f"make no anchor (default, unless the layout fixes them: 0, {void})")
     sub.add_argument(
         "--min-area",
         type=flag_types.share,
@@ -148,7 +153,7 @@ def _add_shared_flags(parser: Parser) -> None:
         metavar="SHARE",
         help="hold out this share of each class, such as 0.1",
     )
-    add("--val-out", type=Path, metavar="DIR", help="the folder for those shards")
+    add("--val-out", metavar="DIR", help="the folder for those shards")
 
 
 def _add_scaling_flags(parser: Parser, tiles: bool) -> None:
@@ -170,7 +175,6 @@ def _add_scaling_flags(parser: Parser, tiles: bool) -> None:
     )
     add(
         "--range-from",
-        type=Path,
         metavar="DIR",
         help="take the range and bands of other shards, such as the training set, or of an export",
     )
@@ -184,15 +188,26 @@ def _add_column_flags(parser: Parser) -> None:
     for name in ("image", "label"):
         help = f"the {name}s' column, by title or by number from 1 (default: the one that fits)"
         parser.add_argument(f"--{name}-column", metavar="COLUMN", help=help)
+    parser.add_argument(
+        "--na-values",
+        nargs="*",
+        metavar="LABEL",
+        help="the labels that mean no label (default: N/A, NaN, null, -1 and their like)",
+    )
+
+
+def _add_split_flag(parser: Parser) -> None:
+    help = "of a source that has several, such as val or test; or `all` (default: train)"
+    parser.add_argument("--split", metavar="NAME", help=help)
 
 
 def _add_mask_flags(parser: Parser, what_ignored_do: str) -> None:
     add = parser.add_argument
     add("--layout", choices=LAYOUTS, help="of SOURCE (default: the one that fits)")
-    add("--split", choices=get_args(Split), default="train", help="of SOURCE (default: train)")
+    _add_split_flag(parser)
     add("--aug", action=SWITCH, default=False, help="voc: use SegmentationClassAug")
-    add("--images", type=Path, metavar="DIR", help="a folder of photos, in place of SOURCE")
-    add("--masks", type=Path, metavar="DIR", help="their masks, with the same stems")
+    add("--images", metavar="DIR", help="a folder of photos, in place of SOURCE")
+    add("--masks", metavar="DIR", help="their masks, named like a0.png or a0_mask.png")
     add(
         "--ignore",
         nargs="*",
@@ -202,7 +217,6 @@ def _add_mask_flags(parser: Parser, what_ignored_do: str) -> None:
     )
     add(
         "--classes",
-        type=Path,
         metavar="FILE",
         help="a class on each line: `road`, `3 road` or `128 64 128 road` "
         f"(default: SOURCE's {' or '.join(NAME_FILES)})",
@@ -211,5 +225,5 @@ def _add_mask_flags(parser: Parser, what_ignored_do: str) -> None:
         "--mask-orientation",
         choices=get_args(Orientation),
         help="whether masks were drawn after or before the photo's EXIF turn, where their size "
-        "fits both (default: as the other masks show, else upright)",
+        "fits both (default: as the other masks show)",
     )

@@ -188,6 +188,40 @@ def test_a_measured_band_tagged_as_alpha_is_left_out_and_a_real_one_is_used(tmp_
     assert "see --bands: 1, first infrared.tif" in capsys.readouterr().out
 
 
+def test_what_is_drawn_on_a_transparent_ground_stays_visible(tmp_path):
+    ink = np.where(GREY > 128, 255, 0).astype(np.uint8)
+    white, black = np.full_like(LEVELS, 255), np.zeros_like(LEVELS)
+    drawings = {
+        "white": (np.dstack([white, ink]), ink),
+        "soft white": (np.dstack([white, GREY]), GREY),
+        "black": (np.dstack([black, ink]), 255 - ink),
+        "soft black": (np.dstack([black, GREY]), 255 - GREY),
+        "grey and alpha": (np.dstack([white[..., 0], ink]), ink),
+        "infrared": (np.dstack([LEVELS, GREY]), GREY),
+    }
+    files = {
+        f"{name}.{format}": (encoded(pixels, format), red)
+        for name, (pixels, red) in drawings.items()
+        for format in ("PNG", "TIFF")
+    }
+    files["keyed.png"] = encoded(255 - ink // 255, transparency=255), ink // 255 * 254
+    assert shard(tmp_path, {name: data for name, (data, _) in files.items()}) == 0
+    images = seen(tmp_path / "out")
+    for name, (_, red) in files.items():
+        assert np.array_equal(images[name][..., 0], red), name
+
+
+def test_the_pages_of_a_tiff_need_bands(tmp_path, capsys):
+    with tifffile.TiffWriter(appended := io.BytesIO()) as writer:
+        for band in range(3):
+            writer.write(LEVELS[..., band])
+    stack = tiff(LEVELS.transpose(2, 0, 1), photometric="minisblack")
+    assert shard(tmp_path, {"a.tif": appended.getvalue(), "b.tif": stack}) == 1
+    assert "it has 3 pages" in capsys.readouterr().err
+    assert shard(tmp_path, {}, "--bands", 1, 2, 3) == 0
+    assert [np.array_equal(one, LEVELS) for one in seen(tmp_path / "out").values()] == [True] * 2
+
+
 def test_flaws_that_cost_no_pixel_are_mended_and_others_are_not(tmp_path, capsys):
     text, jpeg = PngImagePlugin.PngInfo(), encoded(LEVELS, "JPEG")
     text.add_text("comment", "x" * 2_000_000, zip=True)

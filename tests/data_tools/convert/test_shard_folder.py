@@ -49,7 +49,7 @@ def test_top_folders_are_classes_and_loose_images_have_none(tmp_path, capsys):
     expected = {"dog/a.png": "dog", "cat/deep/a.png": "cat", "loose.png": False}
     assert labels(tmp_path / "out") == expected
     printed = capsys.readouterr().out
-    assert "have no label: 1" in printed and ".txt (1)" in printed and "--no-labels" in printed
+    assert "have no label: 1" in printed and ".txt (1)" in printed
     shard(source, tmp_path / "plain", "--no-labels")
     assert labels(tmp_path / "plain") == dict.fromkeys(expected, False)
 

@@ -154,8 +154,7 @@ def test_colours_are_looked_up_in_each_palette(tmp_path, capsys, flags, columns)
         label_maps(tmp_path, mask, name)
     shard(tmp_path, tmp_path / "out", "label-maps", *flags)
     assert anchor_columns(tmp_path / "out") == columns
-    printed = capsys.readouterr().out
-    assert ("index 0 is not black" in printed) == (not flags) and "no mask" not in printed
+    assert "no mask" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -196,7 +195,7 @@ def test_a_region_must_cover_more_than_the_minimum(tmp_path):
         (6, encoded(np.rot90(stripes(1, 0))), []),
         (3, turned(stripes(1, 0), 3), []),
         (6, turned(stripes(1, 0), 6, "TIFF"), []),
-        (3, encoded(stripes(1, 0)), []),
+        (3, encoded(stripes(1, 0)), ["--mask-orientation", "upright"]),
         (3, encoded(np.rot90(stripes(1, 0), 2)), ["--mask-orientation", "stored"]),
     ],
     ids=["upright", "stored", "own EXIF", "own TIFF tag", "doubtful", "told"],
@@ -207,10 +206,11 @@ def test_a_mask_stays_aligned_with_a_rotated_photo(
 ):
     put(tmp_path / f"images/a.{format}", turned(PHOTO, orientation, format))
     put(tmp_path / "masks/a.png", mask)
+    if flags:
+        assert shard(tmp_path, tmp_path / "out", "label-maps") == 1
+        assert "--mask-orientation" in capsys.readouterr().err
     shard(tmp_path, tmp_path / "out", "label-maps", *flags)
     assert anchor_columns(tmp_path / "out") == [[0]]
-    doubtful = (orientation, mask) == (3, encoded(stripes(1, 0)))
-    assert ("--mask-orientation" in capsys.readouterr().out) == doubtful
 
 
 def test_a_doubtful_mask_follows_those_whose_size_shows_their_orientation(tmp_path):

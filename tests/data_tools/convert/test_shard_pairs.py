@@ -80,3 +80,11 @@ def test_an_unusable_list_is_an_error(source, tmp_path, capsys, data, message):
     put(source / "VOC_ImgList.txt", data)
     assert shard(source, tmp_path / "out") == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_txt_and_a_csv_list_must_agree(source, tmp_path, capsys):
+    put(source / "VOC_ImgList.csv", ("anchor,nanchor\n" + listing()).encode())
+    assert shard(source, tmp_path / "out", "--strict") == 0
+    put(source / "VOC_ImgList.csv", (listing() + "x_anchor0.jpg,x_Nanchor0.jpg").encode())
+    assert shard(source, tmp_path / "other") == 1
+    assert "list different pairs" in capsys.readouterr().err

@@ -204,7 +204,7 @@ def test_class_names_as_tools_save_them(tmp_path, text, expected):
         (b"0 soil\n0 crop", "line 2 calls 0 'crop', but it is 'soil'"),
         (b"id,name\n0.0,soil\n1.0,crop", "line 2"),
         (b"road,n/a,64\nsky,70,130", "line 2"),
-        (b"300 0 0 soil\n0 0 0 crop", "line 1"),
+        (b"70000 0 0 soil\n0 0 0 crop", "line 1"),
         ("soil\ncrop".encode("utf-16"), "save it as UTF-8"),
         (b"1 " * 1000, "not a list of classes"),
     ],

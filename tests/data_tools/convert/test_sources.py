@@ -135,7 +135,7 @@ def test_rows_and_images_without_a_partner_are_counted_and_listed(here, capsys):
         ("id,label\nnone,x\n", "no column of labels.csv names the images"),
         ("id,label\na,cat, big\n007,dog\n", "line 2 has more cells than the header"),
         ('id,label\na,"cat\n007,dog\nd.1,dog\n', "line 2 is not CSV"),
-        ("a cat\n", "has one column"),
+        ("a\n", "has one column"),
         ("id,label\na,x\n".encode("utf-16"), "save it as UTF-8"),
     ],
 )
@@ -225,8 +225,9 @@ def test_a_mistake_with_parquet_names_its_cause(here, capsys):
 
 def test_a_validation_set_has_its_share_of_each_class_by_the_seed(tmp_path):
     sizes = {"a/": 50, "b/": 20, "c/": 1, "": 10}
-    for name in (f"{folder}{n}.png" for folder, size in sizes.items() for n in range(size)):
-        put(tmp_path / "in" / name, IMAGES["cat/a.png"])
+    names = (f"{folder}{n}.png" for folder, size in sizes.items() for n in range(size))
+    for seed, name in enumerate(names):
+        put(tmp_path / "in" / name, encoded(noise(seed)))
 
     def split(name, **options):
         out = tmp_path / name
@@ -270,12 +271,12 @@ def test_a_split_that_cannot_be_made_writes_nothing(here, capsys, flags, message
     assert message in capsys.readouterr().err and not (here / "out").exists()
 
 
-def test_two_compositions_are_one_class_and_lookalikes_get_a_warning(here, capsys):
+def test_folders_that_are_spelt_alike_are_one_class(here, capsys):
     for folder in ("cafe\u0301", "Cat", "dog."):
         put(here / "train" / folder / "z.png", IMAGES["cat/a.png"])
     assert shard("train", "out") == 0
-    assert read_index(here / "out").classes == ["Cat", "café", "cat", "dog", "dog."]
-    assert "different classes: 'Cat' and 'cat'; 'dog' and 'dog.'" in capsys.readouterr().out
+    assert read_index(here / "out").classes == ["café", "cat", "dog"]
+    capsys.readouterr()
     index = here / "clean/index.json"  # as a release that kept a Mac's spelling wrote it
     index.write_text(index.read_text().replace("\\u00e9", "e\\u0301"))
     assert outrigger.main(["inspect", "clean", "out", "--json"]) == 0

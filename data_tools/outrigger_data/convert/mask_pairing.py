@@ -1,0 +1,55 @@
+"""Pairing photos with masks by name: a0.jpg with a0.png, a0_mask.png or mask_a0.png."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection
+
+_GAP = re.compile(r"[-_. ]+")
+_MASK_WORD = re.compile(
+    r"(mask|label|lbl|seg|segmentation|ann|anno|annot|annotation|gt|groundtruth|manual)s?(\d*)"
+)
+_PHOTO_WORD = re.compile(r"(image|img|photo|sat|rgb|raw|jpe?g|png|tiff?|bmp)s?(\d*)")
+
+
+def is_mask_name(stem: str) -> bool:
+    return any(_MASK_WORD.fullmatch(word) for word in _words(stem.rpartition("/")[2]))
+
+
+def photos_of(masks: Collection[str], photos: Collection[str]) -> dict[str, list[str]]:
+    """Return the photos that each mask fits. All are paths without their extensions.
+
+    A photo's own name wins. Else the names agree but for words such as `mask` and `img`, or the
+    mask's has a suffix that most masks share. Another suffix fits only beside one of those, so
+    that a photo with several masks is seen to be ambiguous.
+    """
+    by_key = defaultdict(list)
+    for photo in photos:
+        if photo not in masks:
+            by_key[_key(photo, _PHOTO_WORD)].append(photo)
+    fitting, suffixed = {}, {}
+    for mask in masks:
+        if found := [mask] if mask in photos else by_key.get(_key(mask, _MASK_WORD, _PHOTO_WORD)):
+            fitting[mask] = found
+            continue
+        folder, words = _key(mask, _PHOTO_WORD)
+        for end in range(len(words) - 1, 0, -1):
+            if not words[end].isdecimal() and (found := by_key.get((folder, words[:end]))):
+                suffixed[mask] = found, words[end:]
+                break
+    shared = Counter(suffix for _, suffix in suffixed.values())
+    fitting |= {mask: found for mask, (found, x) in suffixed.items() if 2 * shared[x] > len(masks)}
+    taken = {photo for found in fitting.values() for photo in found}
+    return fitting | {mask: found for mask, (found, _) in suffixed.items() if found[0] in taken}
+
+
+def _words(name: str) -> list[str]:
+    return _GAP.split(name.casefold())
+
+
+def _key(stem: str, *roles: re.Pattern[str]) -> tuple[str, tuple[str, ...]]:
+    """Return the folder, and the name's words less those of `roles`. Of `mask07`, 07 stays."""
+    folder, _, name = stem.rpartition("/")
+    words = _words(name)
+    for role in roles:
+        words = [match[2] if (match := role.fullmatch(word)) else word for word in words]
+    return folder, tuple(filter(None, words))
