@@ -5,6 +5,7 @@ under its name, so nothing in it depends on the ranks or the ZeRO stage that wro
 """
 
 import io
+import json
 import os
 import re
 import zlib
@@ -29,6 +30,12 @@ MANIFEST = "checkpoint.json"
 
 FILE_ELEMENTS = 1 << 24
 """A file holds about 64 MB, so that a large model spreads over many writers."""
+
+PLACES = (
+    *("data", "val_data", "output_dir", "cache_dir"),
+    *("resume", "pretrained", "distill", "ds_config"),
+)
+"""Settings that say where files were. No result depends on the text, so a user may rewrite it."""
 
 ATTEMPTS = 20
 """How many checkpoints a live run may prune under one reader."""
@@ -112,6 +119,8 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         is_whole = manifest.keys() >= {"step", "settings", "encoder"} and all(
             entry.keys() >= {"part", "crc32"} for entry in manifest["files"].values()
         )
+        if is_whole:
+            _check_unedited(manifest, path)
     except OSError as error:
         if file.is_file():  # a fault of the disk or of permissions, which may pass
             raise
@@ -121,6 +130,35 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     if not is_whole:
         raise damaged
     return manifest
+
+
+def manifest_bytes(manifest: dict[str, Any]) -> bytes:
+    """Return the contents of `checkpoint.json`, with the checksum of its values."""
+    stored = json.loads(json.dumps(manifest))
+    return json.dumps(stored | {"crc32": _manifest_crc32(stored)}, indent=1).encode()
+
+
+def _manifest_crc32(manifest: dict[str, Any]) -> int:
+    """The same for any layout and order of keys, and for 3 as for 3.0, as `jq` rewrites it."""
+    settings = {k: bool(v) if k in PLACES else v for k, v in manifest["settings"].items()}
+    values = json.loads(
+        json.dumps(manifest | {"settings": settings, "crc32": 0}), parse_float=_number
+    )
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def _check_unedited(manifest: dict[str, Any], folder: Path) -> None:
+    """A manifest from before the checksum can only be held to its folder's name and its counts."""
+    file, step = folder / MANIFEST, manifest["step"]
+    is_changed = "crc32" in manifest and manifest["crc32"] != _manifest_crc32(manifest)
+    if is_changed or not 0 <= manifest.get("engine", {}).get("updates", 0) <= step:
+        raise DamagedCheckpoint(f"{file} has changed since it was written")
+    if (named := re.fullmatch(r"step-(\d+)", folder.name)) and int(named[1]) != step:
+        raise DamagedCheckpoint(f"{file} has step {step}, unlike its folder's name")
 
 
 def checksum(file: Path) -> int:
