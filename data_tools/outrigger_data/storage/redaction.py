@@ -1,6 +1,7 @@
 """Addresses as logs, errors and run files show them: with no credentials."""
 
 import re
+from typing import Any
 
 PIPE = "pipe:"
 
@@ -27,6 +28,14 @@ def with_urls_redacted(message: str) -> str:
     return _URL_IN_TEXT.sub(lambda url: without_secrets(url[0]), message)
 
 
-def without_url_path(text: str) -> str:
-    """Return what others may be told of an address. A share link's token is in its path."""
-    return re.sub(r"(\w://[^/]*)/.+", r"\1/...", without_secrets(text), flags=re.DOTALL)
+def without_url_paths(value: Any) -> Any:
+    """Return settings fit for other people to see. A share link's token is in its path."""
+    if isinstance(value, dict):
+        return {key: without_url_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_url_paths, value))
+    if not isinstance(value, str):
+        return value
+    if value.startswith(PIPE):
+        return f"{PIPE}..."
+    return re.sub(r"(?s)(\w://[^/]*)/.+", r"\1/...", without_secrets(value))

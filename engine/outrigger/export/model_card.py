@@ -8,7 +8,7 @@ from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import HUB_NAME
 from outrigger.settings.definitions import Settings, declared
 from outrigger_data.images.scaling import Scaling
-from outrigger_data.storage.redaction import without_secrets
+from outrigger_data.storage.redaction import without_url_paths
 
 # What a resume may change says where and how a job ran, and is no part of the recipe, bar these.
 RECIPE_TOO = {"pretrained", "batch_size", "grad_accum", "precision"}
@@ -17,18 +17,18 @@ SOURCES = ("pretrained", "distill")
 
 
 def shareable(value: Any, key: str = "") -> Any:
-    """Return a run's provenance fit to be passed on: its recipe, without folders or credentials."""
+    """Return a run's provenance fit to be passed on: its recipe, without folders or URLs' paths."""
     if isinstance(value, dict):
         return {k: shareable(v, k) for k, v in value.items() if k not in LEFT_OUT}
     if isinstance(value, list):
         return [shareable(item) for item in value]
     if not isinstance(value, str):
         return value
-    remote = "://" in value or value.startswith("hf-hub:")
-    remote = remote or bool(HUB_NAME.fullmatch(value))  # a local path is stored as absolute
-    if key in SOURCES and not remote:
+    if key in SOURCES and (on_hub := HUB_NAME.fullmatch(value)):  # a local path is absolute
+        return on_hub[1]
+    if key in SOURCES and "://" not in value and not value.startswith("hf-hub:"):
         return PurePath(value.removeprefix("local-dir:")).name
-    return without_secrets(value)
+    return without_url_paths(value)
 
 
 def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: list[str]) -> str:

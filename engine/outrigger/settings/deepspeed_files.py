@@ -1,5 +1,7 @@
 """Reading a DeepSpeed file, and the defaults that it gives the settings."""
 
+import os
+import re
 from typing import Any
 
 import hjson
@@ -10,10 +12,12 @@ from outrigger.settings.value_types import DS_CONFIGS
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
+from outrigger_data.storage.redaction import with_urls_redacted
 
 OPTIMIZERS = {"adamw": "adamw", "adam": "adamw", "fusedadam": "adamw", "sgd": "sgd", "lars": "lars"}
 """DeepSpeed's Adam decouples its weight decay by default, which makes it AdamW."""
 FIXED = {"beta2": 0.999, "eps": 1e-8}
+_CREDENTIAL = re.compile(r"((api|access|secret|private)[_-]?key|secret|token|passw(or)?d)$", re.I)
 
 
 class ConfigRefused(UserError):
@@ -21,6 +25,29 @@ class ConfigRefused(UserError):
 
 
 def read_config(name_or_file: str) -> dict[str, Any]:
+    """Return the file without its credentials, so that no copy, log or message can hold them.
+
+    The only one that DeepSpeed uses is Comet's, which Comet also takes from the environment.
+    """
+    config = _parse(name_or_file)
+    if (key := at(config, "comet.api_key")) and at(config, "comet.enabled"):
+        os.environ["COMET_API_KEY"] = str(key)
+    return _without_credentials(config)
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: _without_credentials(v) for k, v in value.items() if not _CREDENTIAL.search(k)}
+    if isinstance(value, list):
+        return list(map(_without_credentials, value))
+    return with_urls_redacted(value) if isinstance(value, str) else value
+
+
+def has_credentials(name_or_file: str) -> bool:
+    return (config := _parse(name_or_file)) != _without_credentials(config)
+
+
+def _parse(name_or_file: str) -> dict[str, Any]:
     path = (
         DS_CONFIG_FOLDER / f"{name_or_file}.json"
         if name_or_file in DS_CONFIGS

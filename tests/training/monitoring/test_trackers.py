@@ -37,7 +37,7 @@ def test_both_get_the_numbers_of_metrics_jsonl_in_one_run_across_a_resume(
     environment = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     environment |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
     environment |= {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
-    environment |= {"MLFLOW_ALLOW_FILE_STORE": "true", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    environment |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
     values = SMALL | METHODS["mocov3"] | {"data": write_images(tmp_path / "data", [24]), "iters": 4}
     values |= {"output_dir": (run := tmp_path / "run"), "report_to": ["wandb", "mlflow"]}
     values |= {"precision": "fp32", "resume": "auto"}
@@ -52,7 +52,7 @@ def test_both_get_the_numbers_of_metrics_jsonl_in_one_run_across_a_resume(
     ):
         assert all(logged[name] == value for name, value in line.items() if value is not None)
 
-    for name, value in environment.items():
+    for name, value in (environment | {"MLFLOW_ALLOW_FILE_STORE": "true"}).items():
         monkeypatch.setenv(name, value)
     from mlflow import MlflowClient
 
@@ -61,6 +61,22 @@ def test_both_get_the_numbers_of_metrics_jsonl_in_one_run_across_a_resume(
     losses = client.get_metric_history(ids["mlflow"], "loss")
     assert [(one.step, one.value) for one in losses] == [(x["step"], x["loss"]) for x in metrics]
     assert (tracked.data.params["arch"], tracked.info.status) == ("small_resnet", "FINISHED")
+
+
+def test_mlflow_needs_no_setting_up_and_neither_gets_the_path_of_a_url(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = {"data": ["https://host/hunter2/0.tar", "pipe:curl host/hunter2.tar"]}
+    settings = resolve(values | {"output_dir": "run", "resume": "s3://host/hunter2"})
+    with (
+        mock.patch.dict(os.environ, MLFLOW_DISABLE_TELEMETRY="true"),
+        mock.patch("wandb.init") as init,
+    ):
+        service = trackers.Mlflow(settings, None)
+        params = service._client.get_run(service.run_id).data.params
+        trackers.Wandb(settings, None)
+    config = init.return_value.config.update.call_args.args[0]
+    assert config["data"] == ["https://host/...", "pipe:..."]
+    assert params["data"] == str(config["data"]) and "hunter2" not in f"{params} {config}"
 
 
 @pytest.mark.parametrize("fault", ["starting", "sending", "hanging"])

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from outrigger_data.escaping import escaped
+from outrigger_data.storage.redaction import with_urls_redacted
 from outrigger_data.terminal import PlainConsole
 
 
@@ -43,7 +44,7 @@ _relay = logging.handlers.MemoryHandler(capacity=1, flushOnClose=False)
 class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
-        line = "warning: " * warns + escaped(record.getMessage())
+        line = "warning: " * warns + escaped(with_urls_redacted(record.getMessage()))
         console.print(line, style="yellow" if warns else None)
 
 
@@ -65,8 +66,8 @@ class _SharedFile(logging.handlers.WatchedFileHandler):
         self._lock_file(fcntl.LOCK_UN)
 
     def format(self, record: logging.LogRecord) -> str:
-        """A log is read in a terminal too."""
-        return "\n".join(map(escaped, super().format(record).split("\n")))
+        """A log is read in a terminal too, and a library's words may quote a whole URL."""
+        return "\n".join(map(escaped, with_urls_redacted(super().format(record)).split("\n")))
 
     def _lock_file(self, how: int) -> None:
         with suppress(OSError):  # some file systems have no locks

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from outrigger.settings.deepspeed_files import at, read_config
 from outrigger.settings.definitions import Settings
 from outrigger.training.monitoring.log_files import dispensable
 from outrigger_data.durable_files import write_whole
-from outrigger_data.storage.redaction import without_secrets
+from outrigger_data.storage.redaction import without_secrets, without_url_paths
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Service(Protocol):
     def finish(self, failed: bool) -> None: ...
 
 
+def _shared(settings: Settings) -> dict[str, Any]:
+    return without_url_paths(settings.model_dump(mode="json"))
+
+
 class Wandb:
     def __init__(self, settings: Settings, run_id: str | None) -> None:
         import wandb
@@ -55,7 +60,7 @@ class Wandb:
             # Its metadata would hold the command line, and with it any credentials.
             settings=wandb.Settings(console="off", x_disable_meta=True, login_timeout=10),
         )
-        self._run.config.update(settings.model_dump(mode="json"), allow_val_change=True)
+        self._run.config.update(_shared(settings), allow_val_change=True)
         # W&B drops a line whose own step is not new, as after a crash. Ours is an axis instead.
         self._run.define_metric("*", step_metric="step")
 
@@ -69,10 +74,13 @@ class Wandb:
 
 class Mlflow:
     def __init__(self, settings: Settings, run_id: str | None) -> None:
-        from mlflow import MlflowClient
+        from mlflow import MlflowClient, is_tracking_uri_set
         from mlflow.entities import Param, RunTag
 
-        self._client = client = MlflowClient()
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # or it refuses a plain folder
+        # Its default store is SQLite, which mlflow-skinny cannot open.
+        has_store = is_tracking_uri_set() or (find_spec("sqlalchemy") and find_spec("alembic"))
+        self._client = client = MlflowClient(None if has_store else "mlruns")
         if run_id is None:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT)
             known = client.get_experiment_by_name(name)
@@ -82,7 +90,7 @@ class Mlflow:
         client.update_run(run_id, "RUNNING")
         # A parameter cannot be changed, so one that a resume changes becomes a tag.
         had = client.get_run(run_id).data.params
-        now = {name: str(value)[:6000] for name, value in settings.model_dump(mode="json").items()}
+        now = {name: str(value)[:6000] for name, value in _shared(settings).items()}
         new = [Param(name, value) for name, value in now.items() if name not in had]
         tags = [RunTag(f"resumed.{k}", v) for k, v in now.items() if had.get(k, v) != v]
         client.log_batch(run_id, params=new, tags=tags)
