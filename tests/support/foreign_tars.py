@@ -78,6 +78,7 @@ class Server(ThreadingHTTPServer):
         self.ranges, self.stamps, self.account, self.query = True, True, None, ""
         self.faults, self.fault, self.sent, self.connections = [], None, [], set()
         self.target, self.requests = None, []
+        self.longest_range = 1 << 40
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -125,6 +126,7 @@ class Handler(BaseHTTPRequestHandler):
             r"bytes=(\d+)-(\d*)", self.headers["Range"] or ""
         ):
             start, end, status = int(asked[1]), min(int(asked[2] or size) + 1, size), 206
+            end = min(end, start + server.longest_range)
             if start >= size:
                 return self.answer(416, {"Content-Range": f"bytes */{size}"}, b"")
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"

@@ -7,11 +7,13 @@ from outrigger_data.errors import UserError
 from outrigger_data.shards.foreign_indexing import as_set, index_foreign_tars
 from outrigger_data.shards.shard_sets import ShardSet
 from outrigger_data.shards.tar_listing import Listing, list_folder, list_tars
-from outrigger_data.shards.work_sharing import RankGroup
+from outrigger_data.shards.work_sharing import RankGroup, log
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
 from outrigger_data.storage.data_patterns import expand
-from outrigger_data.storage.stores import File
+from outrigger_data.storage.huggingface_hub_files import commits
+from outrigger_data.storage.retrying import retried
+from outrigger_data.storage.stores import File, Hub
 
 Sources = Sequence[str | os.PathLike[str]]
 
@@ -20,7 +22,7 @@ def open_sets(
     sources: Sources, access: Access, group: RankGroup, reread: bool = False
 ) -> list[ShardSet]:
     """Return the data sets, indexed if they were not. A collective."""
-    found = group.each(lambda: list_sets(sources, access), "ranks that have listed the data")
+    found = _listed_at_one_commit(sources, access, group)
     names = [[file.name for file in s.files] if isinstance(s, Listing) else [] for s in found]
     seen = group.gather((key_of(names), sum(map(len, names))))
     if other := next((rank for rank, theirs in enumerate(seen) if theirs != seen[0]), None):
@@ -34,6 +36,28 @@ def open_sets(
         else one
         for one in found
     ]
+
+
+def _listed_at_one_commit(
+    sources: Sources, access: Access, group: RankGroup
+) -> list[ShardSet | Listing]:
+    """Of each repository on the Hub, all ranks read the commit that rank 0 has found."""
+
+    def list_and_pin() -> list[ShardSet | Listing]:
+        found = list_sets(sources, access)
+        files = (file for one in found if isinstance(one, Listing) for file in one.files)
+        for file in {f.address.rpartition("/")[0]: f for f in files if isinstance(f, Hub)}.values():
+            retried(file, file.pin)
+        return found
+
+    found = group.each(list_and_pin, "ranks that have listed the data")
+    first, *others = group.gather(dict(commits))
+    if any(theirs != first for theirs in others):
+        commits.update(first)
+        found = group.each(list_and_pin, "ranks that have listed the data again")
+    for typed, at_commit in first.items():
+        log.info("hf://%s is read as hf://%s", typed, at_commit)
+    return found
 
 
 def list_sets(sources: Sources, access: Access, anew: bool = False) -> list[ShardSet | Listing]:

@@ -78,6 +78,8 @@ class Reader:
         tar.check()
         if len(data) < place.size:
             raise tar.changed()
+        if not isinstance(tar.shard, ForeignShard):
+            tar.table_bytes()  # it has no stamp, but a set that was sharded anew has other tables
         raise UnreadableImage("its bytes have changed since it was sharded")
 
     def fetch(self, places: Iterable[Place]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from outrigger_data.errors import UserError, some
 from outrigger_data.images.scaling import Scaling
-from outrigger_data.shards.class_matching import lookalikes
+from outrigger_data.shards.class_matching import class_key
 from outrigger_data.shards.index import Shard
 from outrigger_data.shards.tar_members import open_members
 from outrigger_data.shards.work_sharing import log
@@ -136,19 +136,19 @@ class ShardSet:
 def union(sets: Sequence[ShardSet]) -> ShardSet:
     """Each set numbers its own classes, so they are matched by name, in order of appearance.
 
-    The scaling is that of the first set that has one.
+    A class keeps its first spelling. The scaling is that of the first set that has one.
     """
-    classes = list(dict.fromkeys(name for one in sets for name in one.classes))
+    spellings: dict[str, str] = {}
+    for name in dict.fromkeys(name for one in sets for name in one.classes):
+        spellings.setdefault(class_key(name), name)
+    classes = list(spellings.values())
     tars = [tar for one in sets for tar in one.tars]
     scaling = next((one.scaling for one in sets if one.scaling), None)
     return ShardSet(describe([one.name for one in sets]), sets[0].kind, classes, tars, scaling)
 
 
 def warn_of_mismatches(sets: Sequence[ShardSet]) -> None:
-    """Warn of what sets that are used together do not share, though they seem to."""
-    if len(sets) > 1:
-        for warning in lookalikes(name for one in sets for name in one.classes):
-            log.warning("%s", warning.removeprefix("warning: "))
+    """Warn of sets with different scalings. Only the user knows if one instrument made them."""
     scaled = {one.scaling: one.name for one in reversed(sets) if one.scaling}
     if len(scaled) > 1:
         log.warning(
@@ -182,5 +182,5 @@ def difference(before: Sequence[Entry], now: Sequence[Entry]) -> str:
 
 def renumbering(one: ShardSet, classes: list[str]) -> list[int]:
     """Return the place in `classes` of each of the set's own."""
-    numbers = {name: number for number, name in enumerate(classes)}
-    return [numbers[name] for name in one.classes]
+    numbers = {class_key(name): number for number, name in reversed([*enumerate(classes)])}
+    return [numbers[class_key(name)] for name in one.classes]

@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from outrigger_data.storage import retry_after
 
 ADVICE = "set HF_TOKEN or run `hf auth login`, as a user who may read the repository"
+
+commits: dict[str, str] = {}
+"""From `datasets/OWNER/NAME[@BRANCH]` to `datasets/OWNER/NAME@COMMIT`, as it was first seen."""
 
 _ours = ContextVar("ours", default=False)
 
@@ -32,6 +36,25 @@ def file_system(server: str) -> Any:
 
     # Threads of its own would be outside `obeying_pauses`.
     return HfFileSystem(skip_instance_cache=True, max_workers=1)
+
+
+def root(system: Any, path: str) -> str:
+    """Return the part of `path` that names the repository and its revision."""
+    place = system.resolve_path(path)
+    return getattr(place, "root", None) or replace(place, path_in_repo="").unresolve()
+
+
+def at_commit(system: Any, path: str) -> str:
+    from huggingface_hub import HfApi
+
+    place, typed = system.resolve_path(path), root(system, path)
+    if not hasattr(place, "revision"):  # hf://buckets/ has none
+        return path
+    if typed not in commits:
+        which = {"repo_type": place.repo_type, "revision": place.revision}
+        commit = HfApi().repo_info(place.repo_id, expand=["sha"], **which).sha
+        commits.setdefault(typed, f"{typed.partition('@')[0]}@{commit}")
+    return f"{commits[typed]}/{place.path_in_repo}"
 
 
 @contextmanager

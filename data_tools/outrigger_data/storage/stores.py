@@ -148,12 +148,23 @@ class Http(File):
 
 
 def _download(file: File, url: str, start: int, end: int | None) -> Chunks:
-    with Resource(file.address, url, str(file), file.stall_seconds).get(start, end) as reply:
-        if reply.status_code == 416:  # the file ends before `start`
+    """A server may send less than the range that was asked for. Then the rest is asked for."""
+    resource = Resource(file.address, url, str(file), file.stall_seconds)
+    while end is None or start < end:
+        with resource.get(start, end) as reply:
+            if reply.status_code == 416:  # the file ends before `start`
+                return
+            sent, first = reply.headers.get("Content-Range", ""), start
+            if start and not sent.startswith(f"bytes {start}-"):
+                raise Unseekable
+            for piece in iter(partial(reply.raw.read1, CHUNK), b""):
+                start += len(piece)
+                yield piece
+        size = sent.rpartition("/")[2]  # or *, if the server does not know it
+        if reply.status_code != 206 or (size.isdecimal() and start >= int(size)):
             return
-        if start and not reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-            raise Unseekable
-        yield from iter(lambda: reply.raw.read1(CHUNK), b"")
+        if start == first:
+            raise TransientError("the reply was empty")
 
 
 class Bucket(File):
@@ -176,12 +187,10 @@ class Bucket(File):
 
     def pieces(self, start: int, end: int | None) -> Chunks:
         end = self.look().size or 0 if end is None else end
-        for first in range(start, end, self.PART):
-            last = min(first + self.PART, end)
-            piece = self._part(first, last)
+        while start < end and (piece := self._part(start, last := min(start + self.PART, end))):
             yield piece
-            if len(piece) < last - first:
-                return
+            if (start := start + len(piece)) < last:  # the file has ended, or only the reply
+                end = min(end, self.look().size or end)
 
     def matches(self) -> list[Self]:
         """Return the files that the address matches as a glob."""
@@ -257,9 +266,28 @@ def _file_system(process: int, root: str, stall_seconds: float) -> Any:
 
 
 class Hub(Bucket):
-    """hf://. Its library lists the files, but would fetch 5 MiB beyond each range of one."""
+    """hf://. Its library lists the files, but would fetch 5 MiB beyond each range of one.
+
+    It is read at the commit that its branch had at first contact, whatever is pushed later.
+    """
 
     __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process reads the same commit."""
+        return _pinned, (self.address, self.patience, huggingface_hub_files.commits)
+
+    def pin(self) -> None:
+        self._call(lambda system, path: None)
+
+    def matches(self) -> list[Self]:
+        """The addresses keep the branch's name, under which the files' indexes are cached."""
+        typed = self._call(lambda system, path: huggingface_hub_files.root(system, self.address))
+        at_commit = f"hf://{huggingface_hub_files.commits.get(typed, typed)}/"
+        return [
+            replace(self, address=f"hf://{typed}/{file.address.removeprefix(at_commit)}")
+            for file in super().matches()
+        ]
 
     @property
     def server(self) -> str:
@@ -276,7 +304,7 @@ class Hub(Bucket):
 
         try:
             with huggingface_hub_files.obeying_pauses():
-                return action(system, path)
+                return action(system, huggingface_hub_files.at_commit(system, path))
         except FileNotFoundError as error:
             if isinstance(error.__cause__, RepositoryNotFoundError):
                 raise UserError(
@@ -284,6 +312,11 @@ class Hub(Bucket):
                     f"name, or {huggingface_hub_files.ADVICE}"
                 ) from None
             raise
+
+
+def _pinned(address: str, patience: float, commits: dict[str, str]) -> Hub:
+    huggingface_hub_files.commits.update(commits)
+    return Hub(address, patience)
 
 
 class Pipe(File):

@@ -6,6 +6,8 @@ import hashlib
 import json
 import multiprocessing
 import os
+import pickle
+import re
 import subprocess
 import sys
 from urllib.parse import unquote, urlsplit
@@ -14,7 +16,11 @@ import pytest
 from huggingface_hub import constants
 
 from outrigger_data.errors import UserError
+from outrigger_data.shards.opening import _listed_at_one_commit
+from outrigger_data.shards.work_sharing import RankGroup
+from outrigger_data.storage import http_client
 from outrigger_data.storage import huggingface_hub_files as hub_library
+from outrigger_data.storage.access import Access
 from outrigger_data.storage.http_client import Resource
 from outrigger_data.storage.read_errors import Paused
 from outrigger_data.storage.retrying import chunks, read_all
@@ -27,7 +33,10 @@ REPOSITORY = "datasets/me/photos"
 
 
 class HubHandler(Handler):
-    """One private repository. A request whose path holds a key of `refusals` gets it once."""
+    """One private repository. A request whose path holds a key of `refusals` gets it once.
+
+    Its branch is at the commit `head`. Each of `commits` is a subfolder of the served one.
+    """
 
     def serve(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
@@ -35,20 +44,20 @@ class HubHandler(Handler):
             return self.answer(*hub.refusals.pop(word), b"")
         if self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "RepoNotFound"}, b"")
-        if name := path.partition(f"/{REPOSITORY}/resolve/main/")[2]:
-            return self.redirect(f"/{name}")
-        if path.startswith(f"/api/{REPOSITORY}/tree/main"):
-            folder = hub.folder / path.partition("/tree/main")[2].lstrip("/")
-            return self.answer(
-                200, {}, json.dumps(list(map(self.entry, folder.iterdir()))).encode()
-            )
-        return self.answer(200, {}, b'{"id": "me/photos"}')
+        if not (asked := re.search(rf"/{REPOSITORY}/(resolve|tree)/(\w+)/?(.*)", path)):
+            return self.answer(200, {}, json.dumps({"id": "me/photos", "sha": hub.head}).encode())
+        commit = hub.commits[hub.head if asked[2] == "main" else asked[2]]
+        if asked[1] == "resolve":
+            return self.redirect(f"/{commit}{asked[3]}")
+        root = hub.folder / commit
+        entries = [self.entry(file, root) for file in (root / asked[3]).iterdir()]
+        return self.answer(200, {}, json.dumps(entries).encode())
 
-    def entry(self, file):
+    def entry(self, file, root):
         data = file.read_bytes() if file.is_file() else b""
         return {
             "type": "file" if file.is_file() else "directory",
-            "path": str(file.relative_to(self.server.folder)),
+            "path": str(file.relative_to(root)),
             "size": len(data),
             "oid": hashlib.sha1(data).hexdigest(),
         }
@@ -58,6 +67,7 @@ class HubHandler(Handler):
 def hub(tmp_path, cdn, monkeypatch):
     with Server(tmp_path, HubHandler) as started:
         started.target, started.refusals = cdn, {}
+        started.head, started.commits = "a" * 40, {"a" * 40: "", "b" * 40: "later/"}
         settings = {  # the library has read its variables by now
             "ENDPOINT": started.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": started.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -70,6 +80,7 @@ def hub(tmp_path, cdn, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield started
     hub_library.file_system.cache_clear()
+    hub_library.commits.clear()
 
 
 @pytest.mark.parametrize(
@@ -148,6 +159,26 @@ def test_a_range_costs_only_its_bytes_and_a_worker_lists_nothing(tmp_path, hub, 
     worker.join()
     assert cdn.sent == [1000] * 5 + [10]
     assert len(hub.requests) == asked and sum("/resolve/" in r.path for r in hub.requests) == 1
+
+
+@pytest.mark.parametrize("source", ["/d", "/d/{0..2}.tar", "@main/d/*.tar"])
+def test_a_push_changes_no_shard_of_an_open_set(tmp_path, hub, open_data, source):
+    images, _ = write_tars(tmp_path / "d"), write_tars(tmp_path / "later/d", seed=1)
+    data = open_data(f"hf://{REPOSITORY}{source}", size=20_000)  # too small to keep the tars
+    for_a_worker, hub.head = pickle.dumps(data.tars[0].file), "b" * 40
+    http_client._targets.clear()  # as when its links expire
+    assert images_of(data) == images
+    hub_library.commits.clear()
+    assert read_all(pickle.loads(for_a_worker)) == (tmp_path / "d/0.tar").read_bytes()
+    assert data.tars[0].file.address == f"hf://{REPOSITORY}{source.partition('/')[0]}/d/0.tar"
+
+
+def test_a_rank_that_finds_a_later_commit_reads_that_of_rank_0(tmp_path, hub):
+    write_tars(tmp_path / "d", shards=2), write_tars(tmp_path / "later/d", shards=3)
+    hub.head, first = "b" * 40, {REPOSITORY: f"{REPOSITORY}@{'a' * 40}"}
+    group = RankGroup(gather=lambda own: [first, own] if isinstance(own, dict) else [own])
+    (listing,) = _listed_at_one_commit([f"hf://{REPOSITORY}/d"], Access(), group)
+    assert [file.name for file in listing.files] == ["0.tar", "1.tar"]
 
 
 def test_the_stamp_and_cache_key_are_those_of_any_fsspec_file(tmp_path, hub):
