@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outrigger_data.durable_files import sync_folder
+from outrigger_data.durable_files import NO_ROOM, sync_folder
 from outrigger_data.errors import UserError
 from outrigger_data.shards.index import INDEX, read_index
 
@@ -51,6 +51,20 @@ def check_output(out: Path, overwrite: bool) -> None:
 def staged(out: Path, overwrite: bool) -> Iterator[Path]:
     """Give an empty folder to write a data set in, index last, and then move that set to `out`."""
     check_output(out, overwrite)
+    try:
+        with _staging(out) as folder:
+            yield folder
+    except OSError as error:
+        # Two sets may be written together, to two disks.
+        if error.errno in NO_ROOM and Path(error.filename or out).is_relative_to(out):
+            raise UserError(
+                f"{out} could not be written: {error.strerror}; make room, or choose another disk"
+            ) from error
+        raise
+
+
+@contextmanager
+def _staging(out: Path) -> Iterator[Path]:
     created = not out.exists()
     staging = out / STAGING
     staging.mkdir(parents=True, exist_ok=True)

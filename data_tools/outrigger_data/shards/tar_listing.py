@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -82,9 +83,10 @@ def _why_no_data(folder: File, unfinished: bool) -> str:
     if isinstance(folder, Local):
         for pattern in ("*/*.tar*", "*/*/*.tar*"):
             if deeper := min(Path(folder.address).glob(pattern), default=None):
+                one, every = map(shlex.quote, (str(deeper.parent), f"{folder}/**/*.tar*"))
                 return (
                     f"{folder} has tars only in its subfolders; name those that you mean, such "
-                    f"as {deeper.parent}, or all of them with '{folder}/**/*.tar*'"
+                    f"as {one}, or all of them with {every}"
                 )
     return (
         f"{folder} has no {INDEX} and no tars, so it is not a finished data set; "

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from outrigger_data.durable_files import write_durably
+from outrigger_data.durable_files import naming_if_full, write_durably
 from outrigger_data.errors import UserError
 from outrigger_data.shards.index import INDEX, KINDS, NO_LABEL, Index, Shard, offsets_dtype
 from outrigger_data.shards.staging import shard_files, staged
@@ -84,7 +84,7 @@ def _write_shard(
 ) -> Shard:
     name, table_name = shard_files(number)
     rows: list[tuple] = []
-    with (folder / name).open("wb") as file:
+    with naming_if_full(folder / name), (folder / name).open("wb") as file:
         with tarfile.open(fileobj=file, mode="w") as tar:
             while queue.head is not None and len(rows) < max_samples:
                 position, sample = queue.head

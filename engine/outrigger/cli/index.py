@@ -1,11 +1,13 @@
 """`outrigger index`: index tars that another tool wrote, ahead of a run."""
 
 import os
+import shlex
 from pathlib import Path
 
 from outrigger.cli.parser import Parser
 from outrigger_data import flag_types
 from outrigger_data.errors import UserError
+from outrigger_data.escaping import escaped
 from outrigger_data.shards.foreign_indexing import as_set, index_foreign_tars
 from outrigger_data.shards.index import INDEX
 from outrigger_data.shards.opening import list_sets
@@ -18,7 +20,7 @@ from outrigger_data.shards.tar_listing import (
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.storage.data_patterns import describe, in_order, tars_in
 from outrigger_data.storage.stores import Local
-from outrigger_data.terminal import narrating, print_dataset
+from outrigger_data.terminal import narrating, plain_console, print_dataset
 
 
 def main(argv: list[str]) -> None:
@@ -40,10 +42,10 @@ def main(argv: list[str]) -> None:
             indexed = as_set(listing.name, tars)
             if out:
                 write_index(out, tars, listing.image_key)
-                where = f"{out / INDEX}; train with --data {out}"
-            else:
-                where = f"in {access.indexes}; train with the same SHARDS as --data"
-            print_dataset(indexed, [("index", where)])
+            print_dataset(indexed, [("index", str(out / INDEX) if out else f"in {access.indexes}")])
+            # Outside the table, which would break a long path over lines.
+            how = f"--data {shlex.quote(str(out))}" if out else "the same SHARDS as --data"
+            plain_console().print(escaped(f"train with {how}"))
 
 
 def _together(found: list) -> Listing:

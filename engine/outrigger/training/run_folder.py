@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import shutil
 import socket
 import time
@@ -57,7 +58,8 @@ def check_not_moved(recipe: Path, output_dir: Path) -> None:
     if not (output_dir.exists() and output_dir.samefile(folder)):
         raise UserError(
             f"{recipe} names {output_dir} as its run folder, but the run was moved or copied to "
-            f"{folder}; to continue it there, give `--output-dir {folder} --resume auto`"
+            f"{folder}; to continue it there, give "
+            f"`--output-dir {shlex.quote(str(folder))} --resume auto`"
         )
 
 
@@ -124,7 +126,8 @@ def named_checkpoint(resume: str) -> Checkpoint:
     if path.is_file() and path.name != MANIFEST:
         raise UserError(
             f"--resume {path} is a file, and Outrigger's checkpoints are folders. To start from "
-            f"the weights in another program's checkpoint, use `--pretrained {path}`"
+            "the weights in another program's checkpoint, use "
+            f"`--pretrained {shlex.quote(str(path))}`"
         )
     checkpoint = find_checkpoint(path.parent if path.is_file() else path)
     if checkpoint is None:
