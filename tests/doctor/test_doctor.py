@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import time
 from functools import partial
@@ -115,6 +116,49 @@ def test_a_collective_that_hangs_still_gives_a_report(tmp_path):
     ok, checks = examine(tmp_path, on_hosts(2), "--timeout", "5", prepare=hang_in_collectives)
     assert (ok, failed(checks), list(checks)) == (False, ["collectives"], NAMES)
     assert checks["collectives"]["detail"] == "it has not finished in 5 s"
+
+
+def freeze(rank, module, function):
+    if os.environ["RANK"] == str(rank):
+        stop = lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)  # noqa: E731
+        setattr(sys.modules[f"outrigger.runtime.distributed.{module}"], function, stop)
+
+
+def test_a_frozen_rank_is_named_and_the_others_leave(tmp_path):
+    cases = {  # side by side, since each only waits
+        (0, "collectives", "all_gather"): ("collectives", "rank 0"),
+        (1, "collectives", "all_gather"): ("collectives", "rank 1"),
+        (0, "collectives", "meet"): ("rendezvous", "the ranks could not meet"),
+    }
+    jobs = []
+    for number, case in enumerate(cases):
+        (folder := tmp_path / str(number)).mkdir()
+        work = be_doctor, partial(freeze, *case), ["--timeout", "5", "--output-dir", "."]
+        jobs.append([start_process(folder, theirs, *work) for theirs in on_hosts(2)])
+    try:
+        for number, ((frozen, *_), (name, blamed)) in enumerate(cases.items()):
+            (healthy := jobs[number][1 - frozen]).join(60)
+            lines = (tmp_path / str(number) / "output").read_text().splitlines()
+            (report,) = [json.loads(line) for line in lines if line[:1] == "{"]
+            checks = {check["name"]: check for check in report["checks"]}
+            assert (healthy.exitcode, failed(checks)) == (1, [name])
+            assert checks[name]["detail"].startswith(blamed)
+            assert f"rank {1 - frozen}" not in checks[name]["detail"]
+    finally:
+        for rank in (rank for job in jobs for rank in job):
+            rank.kill()
+
+
+def test_a_lone_rank_that_freezes_is_reported_by_its_launcher(tmp_path, monkeypatch, capsys):
+    from outrigger.cli import doctor
+
+    stop = "import os, signal\nif 'RANK' in os.environ: os.kill(os.getpid(), signal.SIGSTOP)"
+    (tmp_path / "sitecustomize.py").write_text(stop)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(doctor, "LOADING_SECONDS", 0)
+    assert outrigger.main(["doctor", "--timeout", "1", "--json", "--device", "cpu"]) == 1
+    (check,) = json.loads(capsys.readouterr().out)["checks"]
+    assert (check["ok"], check["detail"]) == (False, "no rank has answered in 1 s")
 
 
 def test_a_host_that_never_starts_is_reported(tmp_path):

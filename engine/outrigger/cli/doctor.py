@@ -1,11 +1,16 @@
 """`outrigger doctor`: starts this machine's ranks or, under a launcher, is one of them."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 from outrigger.cli.evaluation_options import add_ranks_and_device, positive
 from outrigger.cli.parser import Parser
+from outrigger.runtime.distributed import environment, heartbeat, launcher
 from outrigger_data.errors import UserError
+
+LOADING_SECONDS = 15.0
+"""Loading PyTorch's libraries holds up every thread of a rank."""
 
 
 def main(argv: list[str]) -> int:
@@ -34,13 +39,24 @@ def main(argv: list[str]) -> int:
     add("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
 
-    from outrigger.runtime.distributed import devices, environment, launcher
-
     if environment.is_rank(args.ranks):
+        heartbeat.start()
         from outrigger.doctor.runner import examine
 
         examine(args.device, args.output_dir, args.timeout, args.json)
+
+    from outrigger.doctor.findings import FROZEN, Finding, Report
+    from outrigger.runtime.distributed import devices
+
     ranks = args.ranks or 1
     with suppress(UserError):  # the ranks find it too, and report it as a check
         ranks = devices.count_local_ranks(args.device, args.ranks)
-    return launcher.launch(["-m", "outrigger", "doctor", *argv], ranks)
+    stdout = None
+    with suppress(OSError, ValueError):  # a Python caller's stream may be no file
+        stdout = sys.stdout if sys.stdout.fileno() else None
+    try:
+        with heartbeat.listening(args.timeout + LOADING_SECONDS) as poll:
+            return launcher.launch(["-m", "outrigger", "doctor", *argv], ranks, stdout, poll)
+    except TimeoutError as error:
+        (report := Report(args.json)).add("ranks", [Finding(False, str(error), FROZEN)])
+        return report.close()

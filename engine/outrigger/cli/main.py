@@ -5,8 +5,10 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 
 from outrigger import plugin_loading
+from outrigger.cli.json_output import reserving_stdout
 from outrigger.cli.parser import Parser
 from outrigger.runtime.distributed.environment import restore_visible_devices
 from outrigger_data.errors import UserError
@@ -48,8 +50,11 @@ def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
         words = words[1:] if words and words[0].startswith("--local_rank=") else words
         command = parser.parse_args(words[:1] or ["--help"]).command
         restore_visible_devices()  # before a plug-in can start CUDA
-        arguments = plugin_loading.load(words[1:])
-        return importlib.import_module(f"outrigger.cli.{command}").main(arguments) or 0
+        as_json = "--json" in words
+        with reserving_stdout() if as_json else nullcontext():
+            with redirect_stdout(sys.stderr) if as_json else nullcontext():
+                arguments = plugin_loading.load(words[1:])
+            return importlib.import_module(f"outrigger.cli.{command}").main(arguments) or 0
     except (UserError, OSError) as error:
         print(f"error: {UserError(error)}", file=sys.stderr)
         return 1

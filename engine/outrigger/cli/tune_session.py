@@ -1,7 +1,6 @@
 """The work of `outrigger tune`, once its flags are checked: estimates, trials and the report."""
 
 import codecs
-import json
 import shlex
 import signal
 from dataclasses import asdict, replace
@@ -10,6 +9,7 @@ from typing import Any
 from outrigger.cli.tune_flags import Request
 from outrigger.methods.implied_architecture import with_implied_arch
 from outrigger.runtime.distributed.stop_requests import handling_signals
+from outrigger.settings.deepspeed_files import has_credentials
 from outrigger.tuning import advice, report
 from outrigger.tuning.hardware import find_hardware
 from outrigger.tuning.plan import Plan, make_plan
@@ -20,7 +20,8 @@ from outrigger_data.storage.redaction import without_secrets
 from outrigger_data.terminal import plain_console
 
 
-def tune(request: Request) -> int:
+def tune(request: Request, facts: dict[str, Any]) -> None:
+    """Fill `facts` for `--json`, as far as the search gets."""
     options = request.options
     measures = not options.estimate_only
     hardware = find_hardware(options.ranks, options.hostfile, request.settings.device, measures)
@@ -31,27 +32,24 @@ def tune(request: Request) -> int:
     ):
         request = replace(request, flags=[*request.flags, "--teacher-placement", place])
 
-    console = plain_console(stderr=options.json)
+    console = plain_console()
     console.print(report.heading(plan))
     console.print(report.estimate_table(plan), soft_wrap=False)
-    facts: dict[str, Any] = {"trials": [], "best": None, "command": None}
+    facts |= {"trials": [], "best": None, "command": None}
     facts |= {
         "teacher_placement": place,
         "budget": budget,
         "estimates": report.estimates_as_json(plan),
     }
-    try:
-        notes = _measure(request, plan, facts) if measures else _guess(request, plan, facts)
-    finally:
-        if options.json:
-            print(json.dumps(facts))
+    notes = _measure(request, plan, facts) if measures else _guess(request, plan, facts)
     for note in filter(None, notes):
         console.print(note)
     if facts["command"]:
         console.print(f"\nTrain with\n  {facts['command']}")
         if any(word != without_secrets(word) for word in request.flags):
             console.print("What might be a credential is left out of it; put that back.")
-    return 0
+        if has_credentials(request.settings.ds_config):
+            console.print(f"{options.output} holds no credentials; give Comet's in COMET_API_KEY.")
 
 
 def _guess(request: Request, plan: Plan, facts: dict[str, Any]) -> list[str | None]:
@@ -75,7 +73,7 @@ def _measure(request: Request, plan: Plan, facts: dict[str, Any]) -> list[str | 
         results, cut_short_by = session.run(options.max_trials, options.time_budget)
     facts["trials"] = report.trials_as_json(plan, results)
     if results:
-        plain_console(stderr=options.json).print(report.trial_table(plan, results), soft_wrap=False)
+        plain_console().print(report.trial_table(plan, results), soft_wrap=False)
     if any(result.peak for result in results):
         draw_trials(plan, results, request.folder / PLOT)
     if not (best := plan.search.best(results)):

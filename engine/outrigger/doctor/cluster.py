@@ -5,7 +5,6 @@ import json
 import math
 import shutil
 import time
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -72,12 +71,11 @@ def _all_reduce_seconds(tensor: torch.Tensor) -> float:
 
 
 class TrialRuns:
-    """Short real runs, in a scratch folder that rank 0 makes and removes."""
+    """Short real runs, in a scratch folder that rank 0 makes."""
 
     def __init__(self, parent: Path, seconds: float) -> None:
         self.seconds = seconds
-        name = collectives.exchange("doctor/scratch", uuid.uuid4().hex[:8], seconds)[0]
-        self.folder = parent.absolute() / f"outrigger-doctor-{name}"
+        self.folder = parent.absolute() / f"outrigger-doctor-{collectives.attempt()[:8]}"
 
     def shared_folder(self) -> Finding:
         problem = None
@@ -123,8 +121,7 @@ class TrialRuns:
         return Finding(True, f"{what}, and a checkpoint")
 
     def remove(self) -> None:
-        if collectives.rank() == 0:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _write_noise(shards: Path, count: int) -> None:

@@ -3,8 +3,6 @@
 The ranks compare findings through the job's store, since the collectives are among the suspects.
 """
 
-import json
-import sys
 import tempfile
 import threading
 import time
@@ -12,19 +10,18 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from outrigger.doctor import cluster, software
-from outrigger.doctor.findings import Check, Finding, as_text, failure, merged
+from outrigger.doctor.findings import Check, Finding, Report, failure, silence
 from outrigger.models.encoders import first_line
 from outrigger.runtime.distributed import collectives, job, logs
-from outrigger.runtime.distributed.failure import exit_now
+from outrigger.runtime.distributed.failure import exit_now, spokesman
 from outrigger_data.errors import UserError
 
 GRACE_SECONDS = 5.0
 """Once a rank has failed a check, the others have so long to finish it."""
 
-SILENT = Finding(False, "no answer came", "see whether that process or its host has died")
 IF_COLLECTIVES_HANG = (
     "name the network that joins the hosts in NCCL_SOCKET_IFNAME, or for CPUs GLOO_SOCKET_IFNAME; "
     "on one host, try NCCL_P2P_DISABLE=1"
@@ -33,11 +30,11 @@ IF_COLLECTIVES_HANG = (
 
 def examine(asked_device: str, folder: Path | None, seconds: float, as_json: bool) -> NoReturn:
     """Be one rank of `outrigger doctor`, and exit with 0 if no check has failed."""
-    report = _Report(as_json)
+    report = Report(as_json)
     try:
         job.rendezvous(asked_device, seconds)
     except UserError as error:  # no rank knows who else is there, so each speaks
-        report.add({"name": "rendezvous", **asdict(failure(str(error)))})
+        report.add("rendezvous", [failure(str(error))])
         exit_now(report.close())
     report.speaks = collectives.rank() == 0
     logs.start(collectives.rank())
@@ -60,89 +57,103 @@ def examine(asked_device: str, folder: Path | None, seconds: float, as_json: boo
     _Examination(checks, report, seconds, runs).run()
 
 
-class _Report:
-    def __init__(self, as_json: bool) -> None:
-        self.as_json, self.speaks, self.stdout = as_json, True, sys.stdout
-        self.checks: dict[str, dict[str, Any]] = {}
-
-    def add(self, check: dict[str, Any]) -> None:
-        self.checks[check["name"]] = check
-        if self.speaks and not self.as_json:
-            print(as_text(check), file=self.stdout, flush=True)
-
-    def close(self) -> int:
-        ok = all(check["ok"] for check in self.checks.values())
-        if self.speaks:
-            whole = json.dumps({"ok": ok, "checks": list(self.checks.values())})
-            verdict = "\nReady to train." if ok else "\nNot ready to train."
-            print(whole if self.as_json else verdict, file=self.stdout, flush=True)
-        return int(not ok)
-
-
 class _Examination:
     def __init__(
-        self, checks: list[Check], report: _Report, seconds: float, runs: cluster.TrialRuns
+        self, checks: list[Check], report: Report, seconds: float, runs: cluster.TrialRuns
     ) -> None:
         self.checks, self.report, self.seconds, self.runs = checks, report, seconds, runs
+        self._reporting = threading.RLock()
+        """The thread that ends the report keeps it."""
 
     def run(self) -> NoReturn:
+        threading.Thread(target=self._watch_first_rank, daemon=True).start()
         try:
             for check in self.checks:
                 if unmet := [name for name in check.needs if not self.report.checks[name]["ok"]]:
                     self._skip(check, unmet[0])
                     continue
                 # Whichever thread takes this speaks for the rank.
-                turn = threading.Lock()
-                threading.Thread(target=self._watch, args=(check, turn), daemon=True).start()
+                turn, deadline = threading.Lock(), time.monotonic() + check.patience * self.seconds
+                watching = check, turn, deadline
+                threading.Thread(target=self._watch, args=watching, daemon=True).start()
                 finding = _attempt(check)
                 if not turn.acquire(blocking=False):
                     threading.Event().wait()  # the watcher has given up on it, and will exit
-                if not self._share(check, finding):
-                    self._finish(check)
-            self._finish(self.checks[-1])
+                self._share(check, finding, deadline)
+            self._finish()
         except KeyboardInterrupt:
-            self.runs.remove()
+            if self.report.speaks:
+                self.runs.remove()
             exit_now(130)
 
-    def _watch(self, check: Check, turn: threading.Lock) -> None:
+    def _watch(self, check: Check, turn: threading.Lock, deadline: float) -> None:
         limit = check.patience * self.seconds
         finding = Finding(False, f"it has not finished in {limit:g} s", check.if_stuck)
-        deadline, store = time.monotonic() + limit, collectives.store()
         with suppress(collectives.LostContact):
             while time.monotonic() < deadline and not turn.locked():
-                if store.check([f"doctor/failed/{check.name}"]):
+                if collectives.store().check([f"doctor/failed/{check.name}"]):
                     finding = Finding(None, "it waits for a rank that has failed")
                     time.sleep(GRACE_SECONDS)
                     break
                 time.sleep(0.1)
         if turn.acquire(blocking=False):
-            self._share(check, finding, is_stuck=True)
-            self._finish(check)
+            self._share(check, finding, deadline, is_stuck=True)
 
-    def _share(self, check: Check, own: Finding, is_stuck: bool = False) -> bool:
-        """Add the check to the report, and return whether every rank can go on."""
-        seconds = check.patience * self.seconds + GRACE_SECONDS
+    def _watch_first_rank(self) -> None:
+        """The store lives in its process. If that freezes, so does each thread that asks it."""
+        seconds, ping = self.seconds + GRACE_SECONDS, partial(collectives.store().check, ["doctor"])
+        with suppress(collectives.LostContact):
+            while collectives.rank():
+                collectives.answered_in(seconds, ping)
+                time.sleep(0.25)
+            return
+        self._finish_without_first_rank()
+
+    def _share(self, check: Check, own: Finding, deadline: float, is_stuck: bool = False) -> None:
+        """Add the check to the report, and end that unless every rank can go on."""
+        seconds = max(deadline - time.monotonic(), 0) + 2 * GRACE_SECONDS
         try:
             if own.ok is False:
                 collectives.store().set(f"doctor/failed/{check.name}", "")
             answers = collectives.exchange(f"doctor/{check.name}", (asdict(own), is_stuck), seconds)
         except collectives.LostContact:
-            self.report.speaks = True
-            answers = [None] + [(asdict(own), True)] * (collectives.world_size() - 1)
-        self.report.add(merged(check.name, [Finding(**a[0]) if a else SILENT for a in answers]))
-        return all(answer and not answer[1] for answer in answers)
+            self._finish_without_first_rank()
+        with self._reporting:
+            # Beside a silent rank, what the others find only follows from waiting for it.
+            silent = [rank for rank, answer in enumerate(answers) if not answer]
+            findings = [silence(silent)] if silent else [Finding(**a[0]) for a in answers]
+            self.report.add(check.name, findings)
+            if silent or any(stuck for _, stuck in answers):
+                self._finish()
 
     def _skip(self, check: Check, cause: str) -> None:
-        self.report.add({"name": check.name, **asdict(Finding(None, f"{cause} did not pass"))})
+        with self._reporting:
+            self.report.add(check.name, [Finding(None, f"{cause} did not pass")])
 
-    def _finish(self, last: Check) -> NoReturn:
-        for check in self.checks[self.checks.index(last) + 1 :]:
-            self._skip(check, last.name)
-        code = self.report.close()
-        self.runs.remove()
+    def _finish_without_first_rank(self) -> NoReturn:
+        self._reporting.acquire()
+        self.report.speaks = collectives.rank() == spokesman()
+        names = (check.name for check in self.checks if check.name not in self.report.checks)
+        self.report.add(next(names, self.checks[-1].name), [silence([0])])
+        code = self._close()
+        time.sleep(0 if self.report.speaks else GRACE_SECONDS)
+        exit_now(code)
+
+    def _finish(self) -> NoReturn:
+        self._reporting.acquire()
+        code = self._close()
         with suppress(collectives.LostContact):  # a launcher ends the job when one rank has failed
             collectives.exchange("doctor/reported", True, GRACE_SECONDS)
         exit_now(code)
+
+    def _close(self) -> int:
+        *_, last = self.report.checks
+        for check in self.checks[len(self.report.checks) :]:
+            self._skip(check, last)
+        code = self.report.close()
+        if self.report.speaks:
+            self.runs.remove()
+        return code
 
 
 def _attempt(check: Check) -> Finding:

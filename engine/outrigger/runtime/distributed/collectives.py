@@ -2,10 +2,10 @@
 
 import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -16,12 +16,16 @@ from outrigger.runtime.distributed import environment
 from outrigger.runtime.distributed.collective_timer import waiting_for_others
 from outrigger.runtime.distributed.rendezvous import meet
 from outrigger.runtime.distributed.topology import RankResources, Topology
+from outrigger_data.thread_pool import Threads
 
 T = TypeVar("T")
 
 Scope = Literal["job", "host"]
 
 LostContact = dist.DistError
+
+STORE_SECONDS = 6.0
+"""A sound store may stall for so long."""
 
 # PyTorch has renamed it, and warns of the old name.
 GATHER_INTO_ONE = next(filter(vars(dist).get, ("all_gather_single", "all_gather_into_tensor")))
@@ -30,6 +34,7 @@ GATHER_INTO_ONE = next(filter(vars(dist).get, ("all_gather_single", "all_gather_
 @dataclass
 class _Connection:
     rank: int = 0
+    attempt: str = ""
     store: dist.Store | None = None
     collectives_store: dist.Store | None = None
     """The process groups have keys and a connection of their own, since PyTorch blocks on it."""
@@ -42,13 +47,18 @@ _connection = _Connection()
 
 def rendezvous(own: RankResources, patience: timedelta) -> None:
     """Find the other ranks. From here on they can speak through the store, with no device."""
-    shared, _connection.rank, ranks = next(dist.rendezvous("env://", timeout=patience))
-    # Opened now and never later. PyTorch makes a reverse DNS lookup for each new connection, also
-    # in the server's one thread, so a lost packet stalls the store for every rank by 5 s.
-    for_threads = shared.clone()
-    attempt = meet(shared, rank(), ranks, patience)
-    _connection.store = dist.PrefixStore(attempt, for_threads)
-    _connection.collectives_store = dist.PrefixStore(f"{attempt}/collectives", shared)
+
+    def join() -> int:
+        shared, _connection.rank, ranks = next(dist.rendezvous("env://", timeout=patience))
+        # Opened now and never later. PyTorch makes a reverse DNS lookup for each new connection,
+        # also in the server's one thread, so a lost packet stalls the store for every rank by 5 s.
+        for_threads = shared.clone()
+        _connection.attempt = meet(shared, rank(), ranks, patience)
+        _connection.store = dist.PrefixStore(attempt(), for_threads)
+        _connection.collectives_store = dist.PrefixStore(f"{attempt()}/collectives", shared)
+        return ranks
+
+    ranks = answered_in(2 * patience.total_seconds() + STORE_SECONDS, join)
     everyones = exchange("resources", asdict(own), patience.total_seconds(), ranks)
     if None in everyones:
         raise dist.DistStoreError(f"rank {everyones.index(None)} came and then fell silent")
@@ -60,6 +70,18 @@ def exchange(name: str, value: Any, seconds: float, ranks: int | None = None) ->
 
     A `name` serves once. Any thread may call this, also while a collective hangs.
     """
+    return answered_in(2 * seconds + STORE_SECONDS, partial(_exchange, name, value, seconds, ranks))
+
+
+def answered_in(seconds: float, question: Callable[[], T]) -> T:
+    """Ask the store, whose own time-outs do not hold if rank 0's process has frozen."""
+    try:
+        return Threads(1).submit(question).result(seconds)
+    except TimeoutError:
+        raise dist.DistStoreError(f"rank 0 has not answered in {seconds:g} s") from None
+
+
+def _exchange(name: str, value: Any, seconds: float, ranks: int | None) -> list[Any]:
     own = store()
     own.set(f"{name}/{rank()}", json.dumps(value))
     if rank() == 0:  # one reader, or a thousand ranks would ask a million times
@@ -123,6 +145,11 @@ def store() -> dist.Store:
 
 def rank() -> int:
     return _connection.rank
+
+
+def attempt() -> str:
+    """Return a name for this start of the job, which is the same on every rank."""
+    return _connection.attempt
 
 
 def world_size() -> int:

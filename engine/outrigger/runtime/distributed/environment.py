@@ -3,8 +3,10 @@
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
 
 import psutil
 
@@ -90,6 +92,17 @@ def restore_visible_devices() -> None:
         if "deepspeed.launcher.launch" in launcher.cmdline():
             name = "CUDA_VISIBLE_DEVICES"
             os.environ[name] = slots_within(os.environ[name], launcher.environ()[name])
+
+
+def missing_hostfile(launchers: Sequence[psutil.Process]) -> str | None:
+    """Return the mistake, if the `deepspeed` command found no hostfile and so used one host."""
+    for launcher in launchers[1:2]:
+        with suppress(psutil.Error):
+            words = [part for word in launcher.cmdline() for part in word.split("=", 1)]
+            for flag, file in pairwise(words):
+                if flag in ("--hostfile", "-H") and not Path(launcher.cwd(), file).is_file():
+                    return f"--hostfile {file} does not exist; correct it, or leave it out"
+    return None
 
 
 def slots_within(slots: str, chosen: str) -> str:

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.stop_requests import is_alive
 from outrigger_data.escaping import RESPELL
+from outrigger_data.storage.redaction import with_urls_redacted
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def leave(message: str, code: int = 1, name_the_silent: bool = False) -> NoRetur
         conferring = _in_background(partial(_confer, message, name_the_silent, writing, answered))
         if answered.wait(2 * LINGER_SECONDS):
             conferring.join()
-        elif collectives.rank() == _spokesman():
+        elif collectives.rank() == spokesman():
             _say(message)  # cut off from the store, each host has to speak for itself
     finally:
         exit_now(code)
@@ -136,12 +137,13 @@ def say_it_in(file: Path) -> None:
 
 
 def _say(text: str) -> None:
+    text = with_urls_redacted(text)
     with suppress(OSError):
         out = os.open(_listeners[0], os.O_WRONLY | os.O_CREAT | os.O_APPEND) if _listeners else 2
         os.write(out, f"{text}\n".encode("utf-8" if _listeners else sys.stderr.encoding, RESPELL))
 
 
-def _spokesman() -> int:
+def spokesman() -> int:
     """Return this host's first rank; or the next, in place of rank 0, whose store is lost."""
     return next((rank for rank in collectives.host_ranks() if rank), 0)
 

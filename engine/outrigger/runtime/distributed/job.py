@@ -56,7 +56,8 @@ def default_workers() -> int:
 
 def rendezvous(asked_device: str, seconds: float, mistake: str | None = None) -> None:
     """Find the other ranks, and learn what hardware they have."""
-    stop_requests.launchers()
+    launchers = stop_requests.launchers()
+    mistake = mistake or environment.missing_hostfile(launchers)
     # Rank 0 holds several connections from every rank, and the usual soft limit is 1,024 files.
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     own = RankResources.of_this_process(asked_device, mistake)

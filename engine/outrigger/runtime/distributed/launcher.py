@@ -7,8 +7,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import IO
 
 from outrigger.runtime.distributed.stop_requests import handling_signals
 from outrigger_data.errors import UserError
@@ -45,8 +47,13 @@ def count_ranks(device: str, asked: int | None) -> int:
     return devices.count_local_ranks(device, asked)
 
 
-def launch(python_arguments: list[str], ranks: int) -> int:
-    """Run Python once for each rank, and return 0 if all succeed."""
+def launch(
+    python_arguments: list[str],
+    ranks: int,
+    stdout: IO[str] | None = None,
+    poll: Callable[[], None] = lambda: None,
+) -> int:
+    """Run Python once for each rank, and return 0 if all succeed. `poll` ends them by raising."""
     _check_limit(ranks)
     port = free_port()
     # -P keeps the user's working folder, with whatever modules it holds, off the path.
@@ -61,14 +68,15 @@ def launch(python_arguments: list[str], ranks: int) -> int:
     try:
         for rank in range(ranks):
             environment = {**os.environ, **rank_environment(rank, ranks, port)}
-            processes.append(subprocess.Popen(command, env=environment))
+            processes.append(subprocess.Popen(command, env=environment, stdout=stdout))
         is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
         with handling_signals(pass_on) if is_main else nullcontext():
-            return _wait(processes)
+            return _wait(processes, poll)
     finally:
         for process in processes:
             process.kill()
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):  # one that hangs in a driver cannot die
+                process.wait(GRACE_SECONDS)
 
 
 def _check_limit(ranks: int) -> None:
@@ -76,7 +84,7 @@ def _check_limit(ranks: int) -> None:
         raise UserError(f"--ranks {ranks} is over the limit of {MOST_PROCESSES:,} on one machine")
 
 
-def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
+def _wait(processes: list[subprocess.Popen[bytes]], poll: Callable[[], None]) -> int:
     failure, deadline = 0, float("inf")
     while time.monotonic() < deadline:
         codes = [process.poll() for process in processes]
@@ -88,5 +96,7 @@ def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
                     print(f"error: rank {rank} was ended by {name}", file=sys.stderr)
         if None not in codes:
             break
+        if not failure:
+            poll()
         time.sleep(0.02)
     return failure if failure >= 0 else 128 - failure
