@@ -26,3 +26,13 @@ def test_a_new_setting_renames_a_released_search_only_when_it_is_used(monkeypatc
     values = {"method": method} | ({"distill": "/teacher"} if method == "seed" else {})
     assert mark(**values) == RELEASED[method]
     assert mark(**values, freeze_blocks=1) != RELEASED[method]
+
+
+def test_a_changed_plug_in_or_gpu_starts_a_new_search(tmp_path, monkeypatch):
+    plugin, marks = tmp_path / "plugin.py", set()
+    monkeypatch.setattr(search_folder.plugin_loading, "load", lambda _: [f"--plugin={plugin}"])
+    for code, gpu in (("a = 1", "T4"), ("a = 1", "T4"), ("a = 2", "T4"), ("a = 2", "H100")):
+        plugin.write_text(code)
+        monkeypatch.setattr(Hardware, "gpu_names", lambda _, gpu=gpu: [gpu])
+        marks.add(mark())
+    assert len(marks) == 3

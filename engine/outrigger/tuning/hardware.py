@@ -49,6 +49,11 @@ class Hardware:
     def hostfile_text(self) -> str:
         return "".join(f"{host} slots={slots}\n" for host, slots in self.hosts.items())
 
+    def gpu_names(self) -> list[str]:
+        """Return the model of the GPUs, where this machine shows it."""
+        is_shown = self.on_gpu and _usable_gpus()
+        return [devices.gpus().get_device_properties(0).name] if is_shown else []
+
     def usual_budget(self) -> int:
         """Return a rank's share of this machine. Other hosts are taken to have its GPUs."""
         if self.on_gpu and _usable_gpus():

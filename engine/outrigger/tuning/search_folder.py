@@ -14,6 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from outrigger import plugin_loading
 from outrigger.runtime.distributed.launcher import free_port
 from outrigger.settings.definitions import Settings, is_taken
 from outrigger.training.resuming import FORMER_VALUES
@@ -137,8 +138,16 @@ def _identity(plan: Plan, generated: bool) -> str:
         asdict(plan.hardware),
         plan.hardware.is_this_machine and socket.gethostname(),
         [version(name) for name in ("outrigger-ssl", "torch", "deepspeed", "timm")],
+        *map(_code_of, sorted(plugin_loading.load([]))),
+        *plan.hardware.gpu_names(),
     ]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _code_of(plugin_flag: str) -> str:
+    source = plugin_flag.partition("=")[2]
+    file = Path(getattr(sys.modules.get(source), "__file__", None) or source)
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else source
 
 
 def write_json(file: Path, values: Any) -> None:
