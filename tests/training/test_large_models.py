@@ -1,6 +1,7 @@
 """A student that is partitioned as it arrives, and a teacher whose average is sharded."""
 
 import copy
+import re
 from unittest import mock
 
 import psutil
@@ -28,7 +29,7 @@ def run(tmp_path):
 
 @pytest.mark.parametrize(
     ("config", "precision", "place"),
-    [("zero3", "bf16", "sharded"), ("zero3_offload", "bf16", "host"), ("zero1", "fp16", "host")],
+    [("zero0", "bf16", "sharded"), ("zero3_offload", "bf16", "host"), ("zero1", "fp16", "host")],
 )
 def test_the_teachers_placement_changes_no_bit_and_no_checkpoint(
     ranks, run, config, precision, place
@@ -46,6 +47,17 @@ def test_a_sharded_teacher_works_on_gpus_and_resumes_on_other_ranks(ranks, on_gp
     run(ranks(3), "moved", "zero2", **values, teacher_placement="sharded", stop_after=1)
     run(on_gpus, "moved", "zero3", **values, teacher_placement="host", stop_after=2)
     assert_close(run(on_gpus, "moved", "zero3", **values, teacher_placement="sharded"), whole)
+
+
+def test_a_run_that_learns_nothing_keeps_its_unrounded_start_on_every_layout(ranks, run):
+    values = {"lr": 1e-12, "stop_grad_conv1": True, "resume": "auto", "iters": 5}
+    start = run(ranks(1), "start", "zero0", **values, precision="fp32", stop_after=1).tensors()
+    weights = [n for n in start if re.fullmatch(r"(student|teacher)\..*\.(weight|bias)", n)]
+    layouts = [(2, "zero1"), (1, "zero3"), (2, "zero0"), (2, "zero2_offload"), (2, "zero3")]
+    for step, (size, config) in enumerate(layouts, 1):
+        now = run(ranks(size), "still", config, **values, precision="bf16", stop_after=step)
+        ours, theirs = ({name: one[name] for name in weights} for one in (now.tensors(), start))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-8)
 
 
 def train_as_the_command_does(values):

@@ -20,7 +20,7 @@ from outrigger.runtime.parallelize import parallelize
 from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.engine import Engine, Update
 from outrigger.runtime.zero.optimizers import Hyperparameters
-from outrigger.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher, ShardedTeacher
+from outrigger.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Trainer:
 
         with waiting_for_others.switched_on():
             if not method.teacher_is_result:
-                self.teacher.follow(self.engine, rates.teacher_momentum)
+                self.teacher.follow(rates.teacher_momentum)
             targets = teacher_pass(method, self.teacher.network, step)
 
         results = []
@@ -93,7 +93,7 @@ class Trainer:
         else:
             _copy(self._statistics_before, to=self._statistics)
         if method.teacher_is_result:
-            self.teacher.follow(self.engine, rates.teacher_momentum)
+            self.teacher.follow(rates.teacher_momentum)
         return _outcome(results, method.view_metrics(views), step, rates, update)
 
 
@@ -107,10 +107,8 @@ def _teacher(method: Method[Any], student: Engine) -> NoTeacher:
         is_ours = type(method).__module__.startswith("outrigger.")  # a plug-in may look inside it
         return FrozenTeacher(network, student.placement, folds=is_ours)
     sync_bn = settings.sync_bn and settings.sync_bn_scope
-    arguments = network, student, sync_bn, method.teacher_in_eval_mode
-    if (place := settings.shared("teacher_placement")) == "device":
-        return EmaTeacher(*arguments)
-    return ShardedTeacher(*arguments, on_host=place == "host")
+    place = settings.shared("teacher_placement")
+    return EmaTeacher(network, student, sync_bn, method.teacher_in_eval_mode, place)
 
 
 @torch.no_grad()

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrigger.checkpoint.format import FILE_ELEMENTS
+from outrigger.runtime.zero.accumulation import BF16_RANKS
 from outrigger.runtime.zero.optimizers import OPTIMIZERS
-from outrigger.runtime.zero.partitions import GATHER_ELEMENTS
+from outrigger.settings.deepspeed_files import at
 from outrigger.settings.definitions import Settings
 from outrigger.tuning.search_space import DEEPSPEED_BUCKET, Candidate, ds_config
 from outrigger.tuning.shape_tracing import StudentPass, Workload
@@ -71,20 +72,23 @@ class MemoryModel:
         share, half = self.settings.effective_batch // self.ranks, width < 4
 
         weights = width * self._weights_held(candidate) + load.constants
-        gradients = width * (own if stage > 1 else trained)
+        accumulates = half and rows < share  # in fp32
+        gradients = (4 if accumulates else width) * own if stage > 1 else width * trained
+        summed = 4 * trained * (accumulates and stage < 2)
         states = len(OPTIMIZERS[self.settings.optimizer].state_keys)
         # In fp32, stages 0 and 3 update the weights themselves.
         has_masters = half or stage in (1, 2) or candidate.offload
         optimizer = 4 * own * (states + has_masters)
-        average, average_on_host = self._average()
-        teacher = load.teacher * width + average + load.teacher_constants
+        teacher, average_on_host = self._teacher(stage)
         # The optimizer is handed its partition's gradient in fp32, joined from the pieces.
         updating = own * (4 * half + width * (stage > 0))
+        if accumulates and stage > 1:  # the sum is that gradient, which stage 3 copies
+            updating = 4 * own * (stage == 3)
         offloaded = 0
         if candidate.offload:  # with an fp32 gradient and, below stage 3, the new weights' copy
             offloaded, updating = optimizer + own * (4 + width * (stage < 3)), 0
             optimizer = 0 if self.on_gpu else offloaded
-            gradients *= stage == 1 or (stage == 3 and not self.on_gpu)
+            gradients *= (True, accumulates, not self.on_gpu)[stage - 1]
 
         bucket, reducing, gathered = self._buffers(candidate)
         keys = load.keys_per_row * self.settings.effective_batch + load.targets_per_row * share
@@ -94,15 +98,14 @@ class MemoryModel:
         lasting = weights + optimizer + teacher + load.state
         held = lasting + pixels + keys
         student = self._pass(candidate).timeline
-        if stage < 2 and rows == share:  # the gradients grow while the activations shrink
-            passing = student.peak(rows, keeps_gradients=True)
+        if stage < 2 and (rows == share or half):  # the gradients grow while the activations shrink
+            passing = student.peak(rows, keeps_gradients=True) + summed
         else:
             passing = student.peak(rows) + gradients
         following = 0
-        if self._is_sharded or (stage == 3 and load.teacher_moves):
-            at_once = min(load.teacher, FILE_ELEMENTS if self._is_sharded else GATHER_ELEMENTS)
-            # Own pieces, all ranks' pieces, and whole tensors.
-            following = round(width * at_once * (2 + 1 / self.ranks))
+        if self._is_sharded(stage):  # own pieces in both types, all ranks' pieces, whole tensors
+            at_once = min(load.teacher, FILE_ELEMENTS)
+            following = round(at_once * (2 * width + (4 + width) / self.ranks))
         # The weights reach a device one at a time. A CPU rank also has the fp32 ones that wait.
         waiting = 4 * max(trained + sum(load.frozen), load.teacher) * (not self.on_gpu)
         moments = (
@@ -114,7 +117,7 @@ class MemoryModel:
         activations = max(student.peak(rows), load.teacher_pass.peak(rows))
         estimate = Estimate(
             weights=weights,
-            gradients=gradients,
+            gradients=gradients + summed,
             optimizer=optimizer,
             teacher=teacher,
             queue_and_logits=load.state + keys + logits,
@@ -126,18 +129,29 @@ class MemoryModel:
         )
         return estimate, lasting
 
-    @property
-    def _is_sharded(self) -> bool:
-        return self.workload.teacher_moves and self.settings.shared("teacher_placement") != "device"
+    def _is_sharded(self, stage: int) -> bool:
+        """Whether each rank has only its part of an EMA teacher's fp32 weights."""
+        is_asked = self.settings.shared("teacher_placement") != "device"
+        is_cut = stage == 3 or (self.width < 4 and (stage > 0 or is_asked))
+        return self.workload.teacher_moves and is_cut
 
-    def _average(self) -> tuple[int, int]:
-        """Return the bytes of an EMA teacher's fp32 weights on the device, and on the host."""
+    def _averaged(self, stage: int) -> int:
+        """Return the weights of a teacher's EMA. Stages 1 and 2 lay it out as the student."""
         load = self.workload
-        if not self._is_sharded:
-            return 4 * load.teacher * (self.width < 4 and load.teacher_moves), 0
-        shard = 4 * math.ceil(load.teacher / self.ranks)
+        if stage in (1, 2) and self._is_sharded(stage):
+            return sum(load.trained)
+        return (load.teacher - sum(load.frozen)) * load.teacher_moves
+
+    def _teacher(self, stage: int) -> tuple[int, int]:
+        """Return the teacher's bytes on the device, and on the host."""
+        load, averaged = self.workload, self._averaged(stage)
+        weights = averaged + sum(load.frozen) if load.teacher_moves else load.teacher
+        rounded = self.width * weights + load.teacher_constants
+        if not self._is_sharded(stage):
+            return rounded + 4 * averaged * (self.width < 4), 0
+        shard = 4 * math.ceil(averaged / self.ranks)
         on_host = self.settings.shared("teacher_placement") == "host"
-        return shard * (not (on_host and self.on_gpu)), shard * on_host
+        return rounded + shard * (not (on_host and self.on_gpu)), shard * on_host
 
     def needed(self, peak: int) -> int:
         """Return what a whole run needs, if a few of its steps reach `peak`."""
@@ -182,11 +196,18 @@ class MemoryModel:
             return trained
         return int(min(trained, max(distance / 2, live)))
 
+    @property
+    def _reduced_width(self) -> int:
+        """Bytes of a gradient on its way between the ranks."""
+        is_bf16 = self.settings.precision == "bf16" or at(self.base, "bf16.enabled") is True
+        return 4 if is_bf16 and self.ranks > BF16_RANKS else self.width
+
     def _buffers(self, candidate: Candidate) -> tuple[int, int, int]:
         """Return the buckets, the copy that is being reduced, and stage 3's gathered weights."""
         trained, largest = sum(self.workload.trained), max(self.workload.trained)
+        copies = self.width + 4 * (self._reduced_width > self.width)
         if candidate.stage == 0:
-            return 0, self.width * min(trained, DEEPSPEED_BUCKET), 0
+            return 0, copies * min(trained, DEEPSPEED_BUCKET), 0
         # A CPU has only those pages resident that are used.
         used = candidate.bucket if self.on_gpu else min(candidate.bucket, trained)
         buckets = used * (2 if candidate.overlap and candidate.stage < 3 else 1)
@@ -194,21 +215,27 @@ class MemoryModel:
         gathered = 0
         if candidate.stage == 3:
             gathered = min(trained, self._kept_whole(candidate) + largest)
-        return self.width * buckets, self.width * reducing, self.width * gathered
+        width = self._reduced_width if candidate.stage == 3 else self.width
+        return width * buckets, copies * reducing, self.width * gathered
 
     def _sent(self, candidate: Candidate) -> int:
         """In a ring, a gather sends all but the rank's own part, and a reduction twice that."""
         load, trained = self.workload, sum(self.workload.trained)
         steps = self.settings.effective_batch // self.ranks // candidate.micro_batch
-        if candidate.stage < 3:  # DeepSpeed reduces whole buckets, then gathers the new weights
-            elements = trained * (2, 3, 2 * steps + 1)[candidate.stage]
-            elements += load.teacher * self._is_sharded
+        stage = candidate.stage
+        if stage < 3:  # DeepSpeed reduces whole buckets, then gathers the new weights
+            reduced, gathered = 2 * trained * (steps if stage == 2 else 1), trained * (stage > 0)
         else:
             uses = self._pass(candidate).calls * (2 + candidate.checkpointing)
             again = (uses - 1) * (trained - self._kept_whole(candidate))
-            reduced = trained * (1 if self.on_gpu else 2)  # gloo scatters after a whole reduction
-            elements = steps * (trained + again + reduced) + load.teacher * load.teacher_moves
-        whole = self.width * elements + load.keys_per_row * self.settings.effective_batch
+            # Gloo scatters after a whole reduction.
+            reduced, gathered = (
+                steps * trained * (1 if self.on_gpu else 2),
+                steps * (trained + again),
+            )
+        gathered += self._averaged(stage) * self._is_sharded(stage)
+        whole = self._reduced_width * reduced + self.width * gathered
+        whole += load.keys_per_row * self.settings.effective_batch
         if self.settings.sync_bn:  # two fp32 numbers a channel, each way
             whole += 8 * load.norm_channels * steps * (self.ranks * (1 + load.teacher_moves) + 2)
         return whole * (self.ranks - 1) // self.ranks

@@ -134,19 +134,12 @@ def test_deepspeeds_own_process_group_has_our_time_out(run):
     assert run(2, "zero2", function=time_outs)[0] == [job.COLLECTIVE_SECONDS + 60] * 2
 
 
-def test_stage_1_that_accumulates_bf16_in_fp32_skips_an_overflow_too(run):
-    """DeepSpeed has an optimizer of its own for just this case."""
+@pytest.mark.parametrize("config", CONFIGS)
+def test_an_overflow_does_not_stay_in_the_fp32_sum(run, config):
     values = {"function": train_poisoned, "where": "gradient", "precision": "bf16"}
-    changes = {"data_types": {"grad_accum_dtype": "fp32"}}
-    result = run(2, "zero1", changes, steps=3, bad=[1], **values)[0]
+    changes = {"data_types": {"grad_accum_dtype": "fp32"}}  # as other trainers' files have it
+    result = run(2, config, changes, steps=3, bad=[1], batch_size=16, grad_accum=2, **values)[0]
     assert result.column("skipped") == [False, True, False]
-
-
-@pytest.mark.parametrize("config", ["zero1", "zero2", "zero3"])
-def test_bf16_may_accumulate_in_fp32(run, config):
-    changes = {"data_types": {"grad_accum_dtype": "fp32"}}
-    _, actual = run(2, config, changes, precision="bf16", batch_size=8, grad_accum=4)
-    assert_same_step(actual, run(1, "zero0")[1])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -222,15 +215,17 @@ def count_collectives(**values):
         engine.optimizer.step = counted
         trainer.step(0, own_rows(trainer, batches(1)[0]))
         with counting_collectives() as calls:
-            trainer.teacher.follow(engine, 0.9)
+            trainer.teacher.follow(0.9)
         return sum(counts), len(calls)
 
 
 @pytest.mark.parametrize(
-    ("config", "expected"), [("zero0", (0, 0)), ("zero2", (1, 0)), ("zero3", (1, 1))]
+    ("config", "expected"),
+    [("zero0", (0, 0, 0, 0)), ("zero2", (1, 0, 1, 1)), ("zero3", (1, 1, 1, 1))],
 )
 def test_lars_and_the_teacher_need_at_most_one_collective_each(run, config, expected):
-    assert run(2, config, function=count_collectives, layers=12)[0] == expected
+    values = {"function": count_collectives, "layers": 12}
+    assert run(2, config, **values)[0] + run(2, config, **values, precision="bf16")[0] == expected
 
 
 @pytest.mark.parametrize(

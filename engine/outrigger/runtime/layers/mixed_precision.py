@@ -1,20 +1,15 @@
 """Putting a network on its device, with our norms and in the run's precision."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from outrigger.models.encoders import first_line
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives, devices, watchdog
 from outrigger.runtime.layers.batch_norm import Sync, replace_norms
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
-from outrigger_data.errors import some
-
-log = logging.getLogger(__name__)
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -51,7 +46,7 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync, take: Take | No
     collectives.copy_from_first_rank(buffers.values())
     cast(network, dtype)
     for name, now in network.state_dict().items():
-        if take and name in buffers and now.dtype != buffers[name].dtype:
+        if take and name in buffers and not _is_kept(buffers[name], now.dtype):
             take([name], buffers[name])
 
     for old, own_names in names.items():
@@ -63,6 +58,19 @@ def prepare(network: Network, dtype: torch.dtype, sync_bn: Sync, take: Take | No
             network.get_parameter(name).data = rounded
         if take:
             take(own_names, whole)
+
+
+def unrounded(tensors: dict[str, Tensor], taken: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a network's `tensors` in fp32. `taken` has the constants that rounding has changed."""
+    halves = torch.float16, torch.bfloat16
+    return {
+        name: taken[name] if name in taken else tensor.float() if tensor.dtype in halves else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def _is_kept(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype or torch.equal(tensor, tensor.to(dtype).to(tensor.dtype))
 
 
 def _to_device(tensor: Tensor, is_stand_in: bool) -> Tensor:
@@ -110,15 +118,18 @@ def _cast_buffers(network: Network, dtype: torch.dtype) -> None:
     """DeepSpeed casts none, but an fp32 buffer promotes the activations that it meets.
 
     A mask loses nothing in `dtype`. A table, such as RoPE's, stays fp32, and the next layer rounds
-    its input instead. Running statistics stay fp32 too.
+    its input instead. So do running statistics, and any stored buffer that starts as one number.
     """
-    tables = {}
+    tables: dict[str, list[Tensor]] = {}
+    stored = network.state_dict().keys()
     for name, buffer in network.named_buffers():
         if "." in name and buffer.is_floating_point() and "running_" not in name:
-            if buffer.is_meta or torch.equal(buffer, buffer.to(dtype).to(buffer.dtype)):
+            if buffer.is_meta or (
+                _is_kept(buffer, dtype) and not (name in stored and len(buffer.unique()) == 1)
+            ):
                 buffer.data = buffer.data.to(dtype)
             else:
-                tables[name] = buffer
+                tables.setdefault(name.rpartition(".")[2], []).append(buffer)
     if not tables:
         return
 
@@ -129,24 +140,29 @@ def _cast_buffers(network: Network, dtype: torch.dtype) -> None:
     for layer in network.modules():
         if list(layer.parameters(recurse=False)) and not list(layer.children()):
             layer.register_forward_pre_hook(round_input)
-    if problem := _try_pass(network):
-        log.warning(
-            "%s are rounded to the run's precision, as the encoder fails on them in fp32 (%s)",
-            some(list(tables), most=3),
-            problem,
-        )
-        for table in tables.values():
-            table.data = table.data.to(dtype)
+    if _runs(network):
+        return
+    # Some are operands of a product, as weights are. Only those are rounded, as autocast would.
+    exact = {table: table.data for alike in tables.values() for table in alike}
+
+    def convert(chosen: Iterable[Tensor], rounds: bool) -> None:
+        for table in chosen:
+            table.data = exact[table].to(dtype) if rounds else exact[table]
+
+    convert(exact, rounds=True)
+    for alike in tables.values():
+        convert(alike, rounds=False)
+        convert(alike, rounds=not _runs(network))
 
 
-def _try_pass(network: Network) -> str | None:
+def _runs(network: Network) -> bool:
     was_training, size = network.training, network.spec.cropsize
     blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=network.scale.device)
     try:
         with torch.no_grad():
             network.eval().embed(blank)
-    except RuntimeError as error:
-        return first_line(error)
+    except RuntimeError:
+        return False
     finally:
         network.train(was_training)
-    return None
+    return True

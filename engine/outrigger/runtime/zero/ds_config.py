@@ -44,6 +44,7 @@ RESTRICTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "bf16.bf16_optimizer_states": ((False,), _MASTERS),
     "bf16.check_grad_overflow": ((True,), _SKIPPING),
     "data_types.buffer_dtype": (("fp32",), "BatchNorm's statistics are fp32"),
+    "data_types.grad_accum_dtype": (("fp32",), "gradients accumulate in fp32"),
     "data_types.keep_in_fp32_modules": (([],), "all weights compute in the run's precision"),
     "gradient_allreduce_op": (("mean",), "gradients are averaged over the ranks"),
     "managed_gradient_accumulation": ((True,), "DeepSpeed counts the micro-batches"),
@@ -112,6 +113,11 @@ class Placement:
     def offloads(self) -> bool:
         return at(self.config, "zero_optimization.offload_optimizer.device") == "cpu"
 
+    @property
+    def accumulates_half(self) -> bool:
+        """Whether there are gradients in half precision to add up, which needs an fp32 sum."""
+        return self.precision != "fp32" and self.layout.micro_batches > 1
+
 
 def place(settings: Settings, ranks: int, device: "torch.device") -> Placement:
     from outrigger.runtime.layers.cpu_layers import is_native
@@ -123,6 +129,7 @@ def place(settings: Settings, ranks: int, device: "torch.device") -> Placement:
     notes = notes_on(config, settings)
     for section in ("optimizer", "scheduler", "wandb"):
         config.pop(section, None)
+    config.get("data_types", {}).pop("grad_accum_dtype", None)  # see accumulation.py
     config |= {key: value for key, (value, _) in _owned(settings, layout).items()}
     for half in ("fp16", "bf16"):
         config[half] = {**config.get(half, {}), "enabled": precision == half}
@@ -200,7 +207,7 @@ def _wrong_keys(config: dict[str, Any], settings: Settings) -> Iterator[str]:
             yield f"has the key {key!r}; write it in plain double quotes"
         elif close and key != close[0]:
             yield f"has the unknown key {key!r}; did you mean {close[0]}?"
-    for key in ("zero_optimization", "fp16", "bf16", "optimizer"):
+    for key in ("zero_optimization", "fp16", "bf16", "optimizer", "data_types"):
         if not isinstance(config.get(key, {}), dict):
             yield f"has {key} {config[key]!r}, but it should be a {{...}} section"
     for key, (allowed, reason) in RESTRICTED.items():

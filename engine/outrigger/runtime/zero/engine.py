@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import deepspeed
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.layers.batch_norm import BatchNorm, recomputing
+from outrigger.runtime.layers.mixed_precision import unrounded
+from outrigger.runtime.zero.accumulation import GradientSum
 from outrigger.runtime.zero.deepspeed_setup import refusals
 from outrigger.runtime.zero.handover import Handover
 from outrigger.runtime.zero.leaf_modules import align_gathered, gather_by_block
@@ -20,10 +22,12 @@ from outrigger.runtime.zero.optimizers import OPTIMIZERS, Hyperparameters, squar
 from outrigger.runtime.zero.overflow import wait_once_for_overflow
 from outrigger.runtime.zero.partitions import (
     GATHER_ELEMENTS,
+    collect,
     gather_partitioned,
     in_buckets,
     locate,
     own_shard,
+    shard_width,
 )
 from outrigger.runtime.zero.unused_parameters import OrderedReduction, UnusedParameters
 from outrigger_data.errors import UserError
@@ -44,7 +48,7 @@ class Engine:
     def __init__(self, handover: Handover, blocks: list[nn.Module]) -> None:
         """`blocks` are what ZeRO-3 gathers at once."""
         student, settings, placement = handover.student, handover.settings, handover.placement
-        self.student, self.placement, self._constants = student, placement, handover.constants
+        self.student, self.placement, self.constants = student, placement, handover.constants
         config = handover.config
         self._norms = [module for module in student.modules() if isinstance(module, BatchNorm)]
         self._parameters = dict(student.named_parameters(remove_duplicate=False))
@@ -73,7 +77,12 @@ class Engine:
         self._set_masters(handover.exact)
         self._unused = UnusedParameters(self._located, self.optimizer)
         self._check_gradients = keep_in_lockstep(student, gathers_weights=placement.stage == 3)
-        self._reduction = _order_reduction(self.deepspeed, student) if placement.stage < 3 else None
+        self._reduction = None
+        if placement.stage < 3:
+            total = (
+                GradientSum(trained) if placement.accumulates_half and placement.stage < 2 else None
+            )
+            self._reduction = _order_reduction(self.deepspeed, student, total)
         self.updates = 0
         # This also clears what the half-precision engine of stage 0 leaves from a trial step.
         self.optimizer.attach(self._groups, placement.stage > 0, self.updates)
@@ -161,36 +170,36 @@ class Engine:
             yield bucket, gather_partitioned([self._parameters[name] for name in bucket])
 
     def shards(self, names: list[str]) -> list[Tensor]:
-        """Return `own_shard` of these parameters, which takes no communication on any stage."""
-        parameters: list[Any] = [self._parameters[name] for name in names]
-        if self.placement.stage < 3:
-            return [own_shard(parameter) for parameter in parameters]
-        return [parameter.ds_tensor.detach().to(collectives.device()) for parameter in parameters]
+        """Return `own_shard` of these parameters, which takes no communication on any stage.
+
+        They are the fp32 values, except where stages 1 and 2 have cut the masters another way.
+        """
+        return [self._shard(name) for name in names]
+
+    def _shard(self, name: str) -> Tensor:
+        if name in self.constants:
+            return own_shard(self.constants[name])
+        fragment, stage = self.fragments[name], self.placement.stage
+        if stage == 3:
+            return fragment.master.detach().narrow(0, fragment.offset, shard_width(fragment.shape))
+        return own_shard(self._parameters[name] if stage else fragment.master)
 
     def is_fixed_at(self, name: str, values: Tensor) -> bool:
-        """Whether a parameter is frozen at these fp32 values. An average of it would only round."""
-        return name in self._constants and torch.equal(self._constants[name], values.cpu())
+        """Whether a parameter is frozen at these fp32 values, and so needs no average."""
+        return name in self.constants and torch.equal(self.constants[name], values.cpu())
 
     def untrained(self) -> dict[str, Tensor]:
         """Return the student's tensors that have no master: statistics and frozen weights."""
         state = self.student.state_dict()
-        return {n: t for n, t in state.items() if n not in self.fragments} | self._constants
+        rest = {name: tensor for name, tensor in state.items() if name not in self.fragments}
+        return unrounded(rest, self.constants)
 
     def collect(self, names: list[str], key: str | None, owner: int) -> dict[str, Tensor]:
         """Bring fp32 masters, or one `key` of their optimizer state, whole to the owner's CPU."""
-        fragments = [self.fragments[name] for name in names]
-        sizes = [fragment.shape.numel() for fragment in fragments]
-        flat = torch.zeros(sum(sizes), device=collectives.device())
-        for fragment, whole in zip(fragments, flat.split(sizes), strict=True):
-            held = fragment.master if key is None else self.optimizer.state[fragment.master][key]
-            fragment.of(whole).copy_(fragment.within(held))
-        if self.placement.stage > 0:
-            # One rank has each element and the others zero. Summed as integers, no bit changes.
-            collectives.sum_to(flat.view(torch.int32), owner)
-        if collectives.rank() != owner:
-            return {}
-        pieces = zip(names, fragments, flat.cpu().split(sizes), strict=True)
-        return {name: whole.view(fragment.shape) for name, fragment, whole in pieces}
+        fragments, state = {name: self.fragments[name] for name in names}, self.optimizer.state
+        if key is not None:
+            fragments = {n: replace(f, master=state[f.master][key]) for n, f in fragments.items()}
+        return collect(fragments, owner, partitioned=self.placement.stage > 0)
 
     def counters(self) -> dict[str, Any]:
         scaler = {key: getattr(self._scaler, key) for key in _SCALER_STATE if self._scales}
@@ -218,7 +227,7 @@ class Engine:
         self.deepspeed.destroy()
 
 
-def _order_reduction(engine: Any, student: Network) -> OrderedReduction:
+def _order_reduction(engine: Any, student: Network, total: GradientSum | None) -> OrderedReduction:
     """The heads go first, and then the encoder in the order of its trial pass.
 
     A wrong guess costs only the overlap of communication.
@@ -232,5 +241,5 @@ def _order_reduction(engine: Any, student: Network) -> OrderedReduction:
     # Only its own gradient shows where a SyncBN's collective lies among the others.
     synced = [m for m in student.encoder.modules() if isinstance(m, BatchNorm) and m.sync]
     if not {norm.weight for norm in synced} <= set(early):
-        return OrderedReduction(engine, [], early + list(trained.values()), has_syncbn=True)
-    return OrderedReduction(engine, early, list(trained.values()), bool(synced))
+        return OrderedReduction(engine, [], early + list(trained.values()), True, total)
+    return OrderedReduction(engine, early, list(trained.values()), bool(synced), total)

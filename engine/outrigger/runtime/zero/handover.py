@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import Regroup, parameter_groups
+from outrigger.runtime.zero.accumulation import with_fp32_sums
 from outrigger.runtime.zero.deepspeed_setup import refusals, set_up_deepspeed
 from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.partitions import own_shard
@@ -21,7 +22,7 @@ class Handover:
     ) -> None:
         set_up_deepspeed()
         self.student, self.settings, self.placement = student, settings, placement
-        self.config = copy.deepcopy(placement.config)
+        self.config = copy.deepcopy(with_fp32_sums(placement))
         names = {parameter: name for name, parameter in student.named_parameters()}
         # Before any parameter is partitioned, since their shapes decide.
         groups = parameter_groups(student, settings, regroup)

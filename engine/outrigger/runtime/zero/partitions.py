@@ -17,7 +17,7 @@ from outrigger.runtime.distributed import collectives
 Name = TypeVar("Name")
 
 GATHER_ELEMENTS = 1 << 25
-"""The most of a ZeRO-3 student that is made whole at once for the teacher."""
+"""The most of a ZeRO-3 student that is made whole at once, to be scored."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +67,30 @@ def _in_sub_groups(zero: Any) -> Iterator[tuple[nn.Parameter, Fragment]]:
     for group, master in zip(zero.fp16_groups, zero.fp32_partitioned_groups_flat, strict=True):
         offset = 0
         for parameter in group:
-            width = parameter.partition_numel()
-            start = collectives.rank() * width
-            size = min(max(parameter.ds_numel - start, 0), width)
-            yield parameter, Fragment(parameter.ds_shape, master, offset, start, size)
-            offset += width
+            yield parameter, shard_fragment(parameter.ds_shape, master, offset)
+            offset += parameter.partition_numel()
+
+
+def shard_fragment(shape: torch.Size, master: Tensor, offset: int) -> Fragment:
+    """Return the fragment of an `own_shard` that lies from `offset` on in `master`."""
+    width = shard_width(shape)
+    start = collectives.rank() * width
+    return Fragment(shape, master, offset, start, min(max(shape.numel() - start, 0), width))
+
+
+def collect(fragments: dict[str, Fragment], owner: int, partitioned: bool) -> dict[str, Tensor]:
+    """Bring the fp32 tensors of which these are the fragments whole to the owner's CPU."""
+    sizes = [fragment.shape.numel() for fragment in fragments.values()]
+    flat = torch.zeros(sum(sizes), device=collectives.device())
+    for fragment, whole in zip(fragments.values(), flat.split(sizes), strict=True):
+        fragment.of(whole).copy_(fragment.within(fragment.master))
+    if partitioned:
+        # One rank has each element and the others zero. Summed as integers, no bit changes.
+        collectives.sum_to(flat.view(torch.int32), owner)
+    if collectives.rank() != owner:
+        return {}
+    pieces = zip(fragments.items(), flat.cpu().split(sizes), strict=True)
+    return {name: whole.view(fragment.shape) for (name, fragment), whole in pieces}
 
 
 def gather_partitioned(parameters: list[Any]) -> list[Tensor]:
@@ -85,19 +104,19 @@ def gather_partitioned(parameters: list[Any]) -> list[Tensor]:
 
 def own_shard(whole: Tensor) -> Tensor:
     """Return this rank's part of a tensor, flat and padded, as stage 3 cuts it."""
-    width = _shard_width(whole.shape)
+    width = shard_width(whole.shape)
     piece = whole.detach().reshape(-1)[collectives.rank() * width :][:width]
     return piece if len(piece) == width else F.pad(piece, (0, width - len(piece)))
 
 
 def gather_shards(own: Tensor, shapes: list[torch.Size]) -> list[Tensor]:
     """Return whole tensors, from each rank's shards of them, joined end to end."""
-    columns = collectives.all_gather(own).split(list(map(_shard_width, shapes)), dim=1)
+    columns = collectives.all_gather(own).split(list(map(shard_width, shapes)), dim=1)
     pairs = zip(columns, shapes, strict=True)
     return [column.reshape(-1)[: shape.numel()].view(shape) for column, shape in pairs]
 
 
-def _shard_width(shape: torch.Size) -> int:
+def shard_width(shape: torch.Size) -> int:
     return -(-shape.numel() // collectives.world_size())
 
 

@@ -15,6 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 from outrigger.data.async_copies import upload
 from outrigger.models.encoders import graph_nodes
 from outrigger.runtime.distributed import collectives
+from outrigger.runtime.zero.accumulation import GradientSum
 from outrigger.runtime.zero.partitions import Fragment
 from outrigger_data.errors import UserError
 
@@ -37,16 +38,25 @@ class OrderedReduction:
     """
 
     def __init__(
-        self, engine: Any, early: list[nn.Parameter], late: list[nn.Parameter], has_syncbn: bool
+        self,
+        engine: Any,
+        early: list[nn.Parameter],
+        late: list[nn.Parameter],
+        has_syncbn: bool,
+        total: GradientSum | None,
     ) -> None:
-        """`early` go as soon as it is their turn, and `late` at the end of the backward pass."""
+        """`early` go as soon as it is their turn, and `late` at the end of the backward pass.
+
+        With a `total`, all go at the end of the last micro-batch.
+        """
+        self._total, self._is_last = total, engine.is_gradient_accumulation_boundary
         zero, self._order, self._has_syncbn = engine.optimizer, early + late, has_syncbn
         self._reduce: Callable[[nn.Parameter, int], None] = lambda parameter, group: None
         self._early: list[Any] = []
         """The accumulators of `early`, if DeepSpeed reduces anything before the end."""
         if hasattr(zero, "process_gradients"):
             self._reduce, zero.process_gradients = zero.process_gradients, self._arrive
-            if zero.partition_gradients or zero.overlap_comm:
+            if (zero.partition_gradients or zero.overlap_comm) and not total:
                 self._early = [get_gradient_edge(parameter).node for parameter in early]
         self._places = {parameter: place for place, parameter in enumerate(self._order)}
         self._arrived: set[nn.Parameter] = set()
@@ -83,7 +93,9 @@ class OrderedReduction:
         return will_not_come and self._is_whole_graph()
 
     def _finish(self) -> None:
-        while self._done < len(self._order):
+        if self._total:
+            self._total.add(self._is_last())
+        while self._done < len(self._order) and (self._is_last() or not self._total):
             self._hand_over()
         self._arrived, self._done, self._is_whole_graph = set(), 0, lambda: False
         self._epilogue()
