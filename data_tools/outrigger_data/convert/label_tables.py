@@ -155,8 +155,13 @@ def _likely_labels(
         return titled
     if has_folders and any(titles):
         return []
-    kinds = {n: len({row.cells[n] for row in rows}) for n in others}
-    return [n for n in others if kinds[n] > 1 and (kinds[n] < len(rows) or n > names)]
+
+    def may_be_labels(column: int) -> bool:
+        kinds = {row.cells[column] for row in rows}
+        is_numbered = column > names and not any(titles) and None not in map(integer, kinds)
+        return is_numbered or None not in map(_tick, kinds) or 1 < len(kinds) < len(rows)
+
+    return list(filter(may_be_labels, others))
 
 
 def _rows(file: Path) -> list[_Row]:

@@ -78,8 +78,8 @@ def survey(given: MaskSource, job: Conversion, instances: bool) -> Survey:
     file = given.classes or next(iter(beside), None)
     names = read_class_names(file) if file else None
     scenes = list(layout.scenes(root, job))
-    masks = []
-    measure = partial(_measure, root, colours=layout.regions is None)
+    masks, is_own = [], layout.regions is None and layout.class_of is None
+    measure = partial(_measure, root, layout.regions is None, is_own)
     for results in job.map(measure, scenes, len(scenes), "measuring masks"):
         for result in results:
             if isinstance(result, Skip):
@@ -90,7 +90,7 @@ def survey(given: MaskSource, job: Conversion, instances: bool) -> Survey:
         why = f" ({job.first_skip})" if job.first_skip else "; check the path and --layout"
         raise UserError(f"found no photo with a usable mask in {root}{why}")
     masks = without_transparency(masks)
-    if layout.regions is None and layout.class_of is None:
+    if is_own:
         kept = [*(given.ignore or ()), *(value for value in names or () if 1 < value < 255)]
         smoothed, masks = masks, without_soft_edges(masks, kept, named=bool(names))
         if masks is not smoothed:
@@ -113,7 +113,8 @@ def read_mask(root: Path, mask: Mask) -> tuple[np.ndarray, Image.Transpose | Non
     return meant[np.searchsorted(known, stored.values)], stored.turn
 
 
-def _measure(root: Path, scene: Scene, colours: bool) -> list[Mask | Skip]:
+def _measure(root: Path, colours: bool, is_own: bool, scene: Scene) -> list[Mask | Skip]:
+    """`is_own` says that the values are the user's, and not those of a published data set."""
     with skip_if_unreadable(scene.photo):
         stored, turn = stored_size(read_file(root / scene.photo))
     sizes: dict[Orientation, tuple[int, int]]
@@ -139,7 +140,7 @@ def _measure(root: Path, scene: Scene, colours: bool) -> list[Mask | Skip]:
             detail = "it is {}×{}, and {} is {}×{}".format(*size, scene.photo, *sizes["upright"])
             raise Skip(path, "size mismatch", detail)
         nodata = tuple(value for value in pixels if value in mask.nodata)
-        solid, blends = solid_and_blends(mask.values, pixels) if colours else ((), ())
+        solid, blends = solid_and_blends(mask.values, pixels) if is_own else ((), ())
         fits = () if settled else fits
         return Mask(scene.photo, path, pixels, mask.colours(pixels), fits, nodata, solid, blends)
 

@@ -112,7 +112,8 @@ def without_soft_edges(masks: list[Mask], ignore: Collection[int], named: bool) 
     ):
         changes = {value: white * (2 * value > white) for value in free - {0, white}}
         return [mask.recoded(changes) for mask in masks]
-    if not named and len(blends) > len(solid) > 1:
+    on_one_ground = len(solid) == 1 and 2 * in_solid.total() > total.total()  # as thin lines are
+    if not named and (len(blends) > len(solid) > 1 or (on_one_ground and len(blends) > 8)):
         first = next(mask for mask in masks if mask.pixels.keys() & blends)
         raise UserError(
             f"the masks seem to have been resized or saved with smoothing: {len(blends):,} values "

@@ -26,7 +26,7 @@ def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str], bool]:
     lines = [(n, line) for n, line in read_lines(file, "an image's path") if line.strip(',;\t "')]
     base, separator = _reading(file, [line for _, line in lines[:_TRIED]])
     listed: dict[Path, None] = {}
-    has_more = False
+    with_columns = 0
     for number, line in lines:
         fields = _fields(line, separator)
         names = [field for field in fields if is_image_name(field.rpartition("/")[2])]
@@ -38,7 +38,7 @@ def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str], bool]:
                 job.skip(Skip(without_secrets(names[0]), "missing image", "no such file"))
             else:
                 listed[path] = None
-            has_more |= len(fields) > 1
+            with_columns += len(fields) > 1
         elif listed and not line.startswith("#"):
             job.skip(Skip(where, "bad row", f"expected one image's path, found {line[:100]!r}"))
         elif not listed:
@@ -47,7 +47,8 @@ def read_path_list(file: Path, job: Conversion) -> tuple[Path, list[str], bool]:
         raise UserError(f"{file} has several images on a line; give one path on each")
     root = Path(os.path.commonpath({path.parent for path in listed}))
     paths = (os.path.relpath(path, root) for path in listed)
-    return root, sorted(paths, key=lambda path: path.split("/")), has_more  # as a folder is walked
+    ordered = sorted(paths, key=lambda path: path.split("/"))  # as a folder is walked
+    return root, ordered, 2 * with_columns > len(listed)
 
 
 def _reading(file: Path, lines: list[str]) -> tuple[Path, str | None]:

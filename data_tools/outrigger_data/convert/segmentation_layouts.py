@@ -101,7 +101,8 @@ def _by_stem(
         if photos == masks:
             mask_files = {stem: files for stem, files in mask_files.items() if is_mask_name(stem)}
             photo_files = {stem: x for stem, x in photo_files.items() if stem not in mask_files}
-        fitting, masks_of = photos_of(mask_files, photo_files), defaultdict(list)
+        fitting = photos_of(mask_files, photo_files)
+        masks_of: dict[str, list[str]] = defaultdict(list)
         for mask, found in fitting.items():
             for stem in found:
                 rivals = (file for other in found if other != stem for file in photo_files[other])

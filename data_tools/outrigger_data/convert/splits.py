@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from outrigger_data.convert.pipeline import Conversion
 from outrigger_data.errors import UserError, some
+from outrigger_data.shards.class_matching import class_key
 
 ALL = "all"
 OTHER = "other"
@@ -29,11 +30,11 @@ _GAP = re.compile(r"[-._ 0-9=]+")  # = is for Hive's split=train
 
 
 def is_keyword(name: str) -> bool:
-    return name.lower() in _KEYWORDS
+    return class_key(name) in _KEYWORDS
 
 
 def usual_name(split: str) -> str:
-    return _KEYWORDS.get(split.lower(), split)
+    return _KEYWORDS.get(class_key(split), split)
 
 
 @lru_cache(1 << 12)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from outrigger_data.images import decoding
 from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.rasters import InMemory, Raster, open_raster
+from outrigger_data.images.rasters import InMemory, Raster, open_raster, reading
 from outrigger_data.images.scaling import USUAL_NODATA
 
 COLOUR = 1 << 62
@@ -52,7 +52,7 @@ class LabelMap:
         """Return the 8-bit colour in which each value shows, or else the value itself."""
 
         def shown(value: int) -> int:
-            if self.palette is not None:
+            if self.palette is not None and 0 <= value < len(self.palette):
                 return colour(*self.palette[value].tolist())
             if value >= COLOUR and not any(level % 257 for level in channels(value)):
                 return colour(*(level // 257 for level in channels(value)))
@@ -62,7 +62,8 @@ class LabelMap:
 
 
 def read_label_map(data: bytes) -> LabelMap:
-    raster = open_raster(io.BytesIO(data), indices=True) or _from_pillow(decoding.load(data))
+    with reading():
+        raster = open_raster(io.BytesIO(data), indices=True) or _from_pillow(decoding.load(data))
     decoding.check_pixels(raster.height * raster.width)
     if raster.frames > 1:
         raise UnreadableImage(
@@ -113,8 +114,12 @@ def _merged(bands: np.ndarray, has_alpha: bool) -> np.ndarray:
         f"it has {bands.shape[2]} bands that are not colours; save one, with a value for each class"
     )
     values = shown[..., 0].astype(np.int64)
-    if not (grey := (shown == shown[..., :1]).all(axis=2)).all():
-        if shown.shape[2] != 3 or shown[~grey].min() < 0 or shown[~grey].max() > 0xFFFF:
+    grey = np.logical_and.reduce([band == shown[..., 0] for band in np.moveaxis(shown, 2, 0)])
+    if not grey.all():
+        fits = (
+            np.can_cast(shown.dtype, np.uint16) or not (shown[~grey].astype(np.int64) >> 16).any()
+        )
+        if shown.shape[2] != 3 or not fits:
             raise several
         green, blue = (shown[..., band].astype(np.int64) for band in (1, 2))
         values = np.where(grey, values, COLOUR | values << 32 | green << 16 | blue)

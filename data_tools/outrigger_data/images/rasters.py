@@ -140,7 +140,7 @@ class Tiff(Raster):
             )
         out = np.zeros((box.height, box.width, len(bands)), self.dtype)
         bottom, right = box.top + box.height, box.left + box.width
-        with _reading():
+        with reading():
             for plane in {band // together for band in bands}:
                 places = [n for n, band in enumerate(bands) if band // together == plane]
                 picked = [bands[n] % together for n in places]
@@ -196,7 +196,7 @@ def open_raster(
 
     With `indices`, as for a mask, that includes TIFFs with a palette or with fewer than 8 bits.
     """
-    with _reading():
+    with reading():
         if is_tiff(stream):
             return _open_tiff(stream, frames_as_bands, indices)
         stream.seek(0)
@@ -282,7 +282,8 @@ def _open_tiff(stream: IO[bytes], frames_as_bands: bool, indices: bool) -> Raste
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
+    """Report whatever a codec raises as damage."""
     try:
         yield
     except (UnreadableImage, MemoryError):

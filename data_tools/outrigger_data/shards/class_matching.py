@@ -1,10 +1,8 @@
-"""When two class names are one, and when they only look it."""
+"""When two class names are one."""
 
 import re
 import unicodedata
-from collections.abc import Iterable
-
-from outrigger_data.errors import some
+from functools import lru_cache
 
 _SPACING = re.compile(r"(?<=\d)[\s_]+(?=\d)|([\s_]+)")
 
@@ -14,6 +12,7 @@ def class_name(text: str) -> str:
     return unicodedata.normalize("NFC", text).strip()
 
 
+@lru_cache(1 << 13)  # a score looks up each of a mask's classes
 def class_key(name: str) -> str:
     """Return what the spellings of one class have in common.
 
@@ -25,17 +24,3 @@ def class_key(name: str) -> str:
     )
     plain = _SPACING.sub(lambda gap: "" if gap[1] else " ", plain).rstrip(".") or name
     return plain if len(plain) == 1 else plain.casefold()
-
-
-def lookalikes(classes: Iterable[str]) -> list[str]:
-    """Return a warning, if some names differ only in case, spaces or a trailing dot."""
-    groups: dict[str, dict[str, None]] = {}
-    for name in classes:
-        groups.setdefault(class_key(name), {})[name] = None
-    alike = [" and ".join(map(repr, names)) for names in groups.values() if len(names) > 1]
-    if not alike:
-        return []
-    return [
-        "warning: these names differ only in case, spaces or a trailing dot, and count as "
-        f"different classes: {some(alike, '; ')}"
-    ]

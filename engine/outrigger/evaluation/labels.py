@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outrigger.data.dataset import Dataset
 from outrigger_data.errors import UserError, some
+from outrigger_data.shards.class_matching import class_key
 from outrigger_data.shards.index import NO_LABEL
 from outrigger_data.shards.shard_sets import renumbering, union, warn_of_mismatches
 
@@ -95,7 +96,8 @@ def match_mask_classes(train: Dataset, val: Dataset) -> list[str]:
                 f"{flag} {data} has no masks; make it with `outrigger shard segmentation`"
             )
     known, wanted = union(train.sets).classes, union(val.sets).classes
-    if 2 * len(missing := [name for name in wanted if name not in known]) >= len(wanted):
+    keys = set(map(class_key, known))
+    if 2 * len(missing := [name for name in wanted if class_key(name) not in keys]) >= len(wanted):
         raise UserError(
             f"{val} has classes that {train} lacks: {_listing(missing)}. Classes are matched by "
             f"name, and the training set has {_listing(known)}; shard both with the same --classes"

@@ -130,6 +130,13 @@ def test_lines_with_spaces_and_one_hot_columns_are_labels(tmp_path):
     assert labels(file, labels=False) == [False] * 3
 
 
+def test_a_lists_remarks_are_no_labels(tmp_path):
+    file = folder_of(tmp_path / "in", NAMES) / "list.txt"
+    for text in ("a 0.png\na1.png,blurred\na2.png", "a 0.png,an owl\na1.png,a cat\na2.png,a dog"):
+        put(file, text.encode())
+        assert labels(file) == [False] * 3
+
+
 def test_columns_that_are_not_one_hot_are_refused(tmp_path):
     images, file = folder_of(tmp_path / "in", NAMES), tmp_path / "labels.csv"
     put(file, b"id,cat,dog\na1,1,0\na2,1,1\n")
@@ -143,7 +150,7 @@ def test_columns_that_are_not_one_hot_are_refused(tmp_path):
 
 def test_a_tables_split_column_chooses_the_images(tmp_path):
     images, file = folder_of(tmp_path / "in", NAMES), tmp_path / "labels.csv"
-    put(file, b"id,set,kind\na 0,Train,cat\na1,dev,owl\na2,train,dog\n")
+    put(file, b"id,set,kind\na 0,Train.,cat\na1,dev,owl\na2,train,dog\n")
     assert labels(images, label_table=file, strict=True) == ["cat", "dog"]
     assert labels(images, label_table=file, split="val") == ["owl"]
 

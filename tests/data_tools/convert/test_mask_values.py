@@ -134,6 +134,7 @@ def test_a_mask_that_cannot_be_known_is_refused(tmp_path):
         (stripes(*[255] * 4, *[170] * 8, *[85] * 8, 0), "`--ignore` if 255 is a class"),
         (stripes(65535, 32767, 32767, 0, dtype="u2"), "`--ignore 65535` if it is void"),
         (stripes(256, 255, 254, 1, 0, dtype="u2"), "`--ignore` if 255 is a class"),
+        (smoothed(np.eye(47, 61, dtype="u1") * 255, Image.Resampling.BILINEAR), "with smoothing"),
         (smoothed(levels, Image.Resampling.BILINEAR), "with smoothing"),
         (smoothed(COLOURS[DISC // 255], Image.Resampling.BILINEAR), "with smoothing"),
     ]:

@@ -6,12 +6,14 @@ from PIL import Image
 
 from outrigger.cli.main import main
 from outrigger.data.dataset import Dataset
+from outrigger.evaluation.labels import match_mask_classes
 from outrigger_data.convert.class_names import read_class_names
 from outrigger_data.errors import UserError
 from outrigger_data.images.label_maps import parse_value
 from outrigger_data.images.stored_masks import decode_classes
 from outrigger_data.shards.index import read_index
 from support.mask_samples import COLOURS, PHOTO, label_maps, palette, stripes, turned, voc
+from support.segmented_sets import write_scenes
 from support.shard_samples import contents, encoded, put, stock_samples
 
 
@@ -222,3 +224,10 @@ def test_real_data_sets_are_recognised(shared_data, tmp_path, folder, images):
     source = shared_data / "segmentation" / folder
     assert shard(source, tmp_path, "--strict", "--resize", 64, "-j", 0) == 0
     assert read_index(tmp_path).samples == images
+
+
+def test_two_sets_that_spell_a_class_differently_share_it(tmp_path):
+    for name, classes in (("train", "sky tree road car"), ("val", "sky tree road Car")):
+        write_scenes(tmp_path / name, 1, classes=classes.split())
+    sets = Dataset([tmp_path / "train"]), Dataset([tmp_path / "val"])
+    assert match_mask_classes(*sets) == ["sky", "tree", "road", "car"]

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -282,3 +283,10 @@ def test_folders_that_are_spelt_alike_are_one_class(here, capsys):
     assert outrigger.main(["inspect", "clean", "out", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert dict(zip(report["classes"], report["class_counts"], strict=True))["café"] == 3
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_the_tiles_names_the_output(here, capsys, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda dir: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    assert shard("train", "out", "--tile", "8") == 1
+    assert "out could not be written: No space left" in capsys.readouterr().err
