@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outrigger.checkpoint.format import FILE_ELEMENTS
-from outrigger.runtime.zero.accumulation import BF16_RANKS
+from outrigger.runtime.zero.accumulation import BF16_RANKS, SUMMED_ELEMENTS
 from outrigger.runtime.zero.optimizers import OPTIMIZERS
 from outrigger.settings.deepspeed_files import at
 from outrigger.settings.definitions import Settings
@@ -74,7 +74,10 @@ class MemoryModel:
         weights = width * self._weights_held(candidate) + load.constants
         accumulates = half and rows < share  # in fp32
         gradients = (4 if accumulates else width) * own if stage > 1 else width * trained
-        summed = 4 * trained * (accumulates and stage < 2)
+        summed = adding = 0
+        if accumulates and stage < 2:  # a bucket at a time is joined, and on a CPU also widened
+            summed, joined = 4 * trained, min(trained, max(SUMMED_ELEMENTS, *load.trained))
+            adding = summed + joined * (width + 4 * (not self.on_gpu))
         states = len(OPTIMIZERS[self.settings.optimizer].state_keys)
         # In fp32, stages 0 and 3 update the weights themselves.
         has_masters = half or stage in (1, 2) or candidate.offload
@@ -112,7 +115,7 @@ class MemoryModel:
             lasting - teacher * (stage == 3) + waiting * (half or stage > 0),
             held + gradients * (stage == 3) + max(following, load.teacher_pass.peak(rows)),
             held + passing + logits + gathered + (bucket + reducing) * (stage > 1),
-            held + gradients + max(bucket + reducing, updating),
+            held + gradients + max(bucket + reducing, updating, adding),
         )
         activations = max(student.peak(rows), load.teacher_pass.peak(rows))
         estimate = Estimate(

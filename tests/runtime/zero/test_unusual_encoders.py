@@ -26,7 +26,7 @@ from support.harness import (
 )
 from support.sample_data import write_images
 from support.small_runs import METHODS, SMALL, train
-from support.small_steps import LOW_SCALE, assert_same_step, batches
+from support.small_steps import LOW_SCALE, assert_same_step, batches, moco
 
 WIDTH = 11
 # Buckets of one layer leave during the backward pass, as a large model's do.
@@ -360,11 +360,14 @@ class Rotary(nn.Module):
         self.is_careless = is_careless
         self.register_buffer("angles", torch.linspace(0, 301.3, 8))
         self.register_buffer("mask", torch.tensor([0.0, -100.0]))
+        self.register_buffer("periods", torch.linspace(1, 77.7, 8))
+        self.register_buffer("centre", torch.zeros(8))
 
     def forward(self, x):
         x = self.before(x.mean(1))
         turned = x * self.angles.cos()
-        return self.after(turned @ x if self.is_careless else turned).mean(1)
+        turned = turned @ x if self.is_careless else turned
+        return self.after(turned * self.periods.sin() - self.centre).mean(1)
 
 
 def error_in_bf16(is_careless):
@@ -372,12 +375,31 @@ def error_in_bf16(is_careless):
     network = Network(as_encoder(Rotary(is_careless), 8)).eval()
     expected = network.features(view := batches(1)[0][0]).detach()
     prepare(network, torch.bfloat16, False)
-    types = network.encoder.angles.dtype, network.encoder.mask.dtype
+    types = {name for name, b in network.encoder.named_buffers() if b.dtype == torch.bfloat16}
     return relative_error(network.features(view).detach().float(), expected), types
 
 
 def test_a_table_stays_fp32_unless_the_encoder_cannot_take_that(ranks):
     error, types = ranks(1)(error_in_bf16, False)[0]
     assert error < 0.01
-    assert types == (torch.float32, torch.bfloat16)
-    assert ranks(1)(error_in_bf16, True)[0][1] == (torch.bfloat16, torch.bfloat16)
+    assert types == {"mask"}
+    assert ranks(1)(error_in_bf16, True)[0][1] == {"mask", "angles"}
+
+
+def saved_buffers(**values):
+    settings = moco(precision="bf16", **values).settings
+    method = MoCoV3.around(as_encoder(Rotary(is_careless=True), 8), settings)
+
+    def move_masks(_):
+        for network in (method.student, method.teacher):
+            network.encoder.mask.add_(1)
+
+    method.remember = move_masks
+    return run_loop(method, batches(1)).tensors()
+
+
+def test_a_checkpoint_has_the_buffers_unrounded_and_as_they_now_are(ranks, tmp_path):
+    saved = ranks(1)(saved_buffers, output_dir=tmp_path)[0]
+    for part in ("student", "teacher"):
+        assert torch.equal(saved[f"{part}.encoder.angles"], Rotary(True).angles)
+        torch.testing.assert_close(saved[f"{part}.encoder.mask"], torch.tensor([1.0, -99.0]))
