@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +36,17 @@ def share(values, labels, classes=CLASSES):
 
 def grid(train, val, rates=(1e-5, 0.1), epochs=4):
     return linear_probe.grid_probe(share(*train), share(*val), rates, epochs)
+
+
+def with_too_low_a_grid(train, val):
+    with mock.patch.object(linear_probe, "RATES", (1e-9, 1e-8)):
+        return grid(train, val, ()), grid(train, val, linear_probe.RATES)
+
+
+def test_the_default_grid_is_widened_past_an_end_and_a_given_one_is_not(ranks):
+    ((widened, given),) = ranks(1)(with_too_low_a_grid, clusters(1000, 1), clusters(100, 2))
+    assert given.lr <= 1e-8 < widened.lr
+    assert widened.held_out_top1[widened.lr] > given.held_out_top1[given.lr]
 
 
 def test_the_grid_reaches_logistic_regression_and_is_the_same_on_two_ranks(ranks):

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0)
 """Base rates, for a batch of 256."""
+WIDER_RATES = (1e-6, 3e-6, 1e-5, 3e-5, *RATES, 3.0, 10.0, 30.0, 100.0)
 EPOCHS = 30
 LARGEST_BATCH = 1024
 FEWEST_STEPS = 32
@@ -35,12 +36,21 @@ class GridResult:
 
 
 def grid_probe(
-    train: Features, val: Features, rates: Sequence[float] = RATES, epochs: int = EPOCHS
+    train: Features, val: Features, rates: Sequence[float] = (), epochs: int = EPOCHS
 ) -> GridResult:
     """Train a classifier for each rate, and score on `val` the one that is best on held-out data.
 
     The validation set has no say in the choice. All ranks get the same answer.
+    The default grid is widened if its best rate is at an end.
     """
+    result = _search(train, val, rates or RATES, epochs)
+    if not rates and result.lr in (RATES[0], RATES[-1]):
+        log.info("the best learning rate, %g, is at an end of the grid; widening it", result.lr)
+        return _search(train, val, WIDER_RATES, epochs)
+    return result
+
+
+def _search(train: Features, val: Features, rates: Sequence[float], epochs: int) -> GridResult:
     rates, random = sorted(set(rates)), torch.Generator().manual_seed(0)
     positions, labels = train.everyones()
     fitted, held_out = hold_out(labels, random)
@@ -69,10 +79,6 @@ def grid_probe(
     if (accuracy := finals[best]) is None:
         raise UserError(
             f"the probe diverged at every learning rate from {rates[0]:g} up; use a lower --lr"
-        )
-    if len(rates) > 2 and best in (0, len(rates) - 1):
-        log.warning(
-            "the best learning rate, %g, is at an end of the grid; extend it with --lr", rates[best]
         )
     held_out_top1 = {rate: t.top1 if t else None for rate, t in zip(rates, trials, strict=True)}
     return GridResult(accuracy, rates[best], held_out_top1)
