@@ -27,6 +27,17 @@ def arguments(model, output, *data):
     return [*paths, "--cropsize", "32", "--crop-pct", "1", "-b", "4", "-j", "0"]
 
 
+def test_the_flags_normalisation_replaces_the_models_and_is_recorded(ranks, model, tmp_path):
+    data, file = write_set(tmp_path / "set", 3), tmp_path / "x.npz"
+    flags = ["--mean", "0.1", "0.2", "0.3", "--std", "0.4"]
+    ranks(1)(command.run, command.parse([*arguments(model, file, data), *flags]))
+    pixels = np.stack([pixels for pixels, _ in tinted(3, list(COLOURS), 0, 0)])
+    normalised = torch.tensor((pixels / 255 - [0.1, 0.2, 0.3]) / 0.4).float().permute(0, 3, 1, 2)
+    with np.load(file) as stored:
+        torch.testing.assert_close(torch.from_numpy(stored["features"]), model[1](normalised))
+        assert json.loads(stored["about"].item())["std"] == [0.4] * 3
+
+
 def test_the_file_holds_timms_features_in_order_with_their_names(ranks, model, tmp_path):
     data = write_set(tmp_path / "set", 37, corrupt={17})
     for size in (1, 2):

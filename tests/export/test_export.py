@@ -1,4 +1,5 @@
 import json
+import resource
 import runpy
 from pathlib import Path
 
@@ -172,12 +173,12 @@ def test_an_original_checkpoint_exports_its_student_or_its_teacher(tmp_path):
 def test_the_card_has_the_recipe_without_credentials_or_data_paths(tmp_path):
     settings = {
         "moco_t": 0.2,
-        "pretrained": "https://me:s3cret@host/w.pth?s3cret",
+        "pretrained": "https://me:s3cret@host/s3cret/w.pth?s3cret",
         "data": ["pipe:s3cret"],
     }
     out = export(write_run(tmp_path / "run", *moco_networks(), **settings), tmp_path / "out")
     card = (out / "README.md").read_text()
-    assert "moco_t: 0.2" in card and "https://host/w.pth" in card and "step 7" in card
+    assert "moco_t: 0.2" in card and "https://host/" in card and "step 7" in card
     assert "s3cret" not in card + (out / "config.json").read_text()
 
 
@@ -274,3 +275,28 @@ def test_an_export_of_a_later_release_is_refused(tmp_path):
     (out / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match="upgrade Outrigger"):
         load_model(str(out))
+
+
+@pytest.mark.parametrize("name", ["timm", "x.pth", "transformers", "m.onnx"])
+def test_a_disk_without_room_is_named_as_the_cause(tmp_path, capsys, name):
+    run, _ = run_of(tmp_path, "resnet18" if name == "x.pth" else "test_resnet")
+    flags, limits = (
+        ["--format", name] * ("." not in name),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        assert main(["export", run, tmp_path / name, *flags]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"cannot write {tmp_path / name}: File too large; make room" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [run]
+
+
+def test_a_url_is_a_model_but_no_destination(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(timm.create_model("resnet18").state_dict(), file := tmp_path / "w.pth")
+    monkeypatch.setattr("outrigger.models.pretrained.sources.download", lambda url: file)
+    assert export("https://host/w.pth", "x.pth").is_file()
+    with pytest.raises(UserError, match="is a URL"):
+        export(file, "s3://bucket/out")

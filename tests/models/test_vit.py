@@ -25,7 +25,7 @@ VITS = {
     "no class token": ("test_vit2", {}),
     "attention pool": ("test_vit3", {}),
     "distilled": ("deit_tiny_distilled_patch16_224", TINY),
-    "rope": ("small_dinov3", {}),
+    "rope": ("small_dinov3", {"global_pool": "token"}),
     "rope by block": ("vit_small_patch16_rope_mixed_224", TINY),
     "separate projections": ("eva02_base_patch16_clip_224", TINY),
     "biases apart": ("eva02_tiny_patch14_224", TINY | {"patch_size": 16}),
@@ -62,10 +62,7 @@ def timms_tokens(module, crops, masks=None, token=None):
     with module.patch_embed.register_forward_hook(mask):
         sizes = [module.forward_features(crops[0])]
     sizes += map(module.forward_features, crops[1:])
-    has_class_token = module.cls_token is not None and module.attn_pool is None
-    classes = [
-        module.fc_norm(t[:, 0]) if has_class_token else module.forward_head(t) for t in sizes
-    ]
+    classes = [module.forward_head(tokens) for tokens in sizes]
     patches = module.fc_norm(sizes[0])[:, module.num_prefix_tokens :].flatten(0, 1)
     return torch.cat(classes), patches[PLACES]
 

@@ -83,7 +83,7 @@ def moco_networks(arch="test_resnet", size=32, dim=8, seed=0, **options):
     return networks
 
 
-def write_run(folder, student, teacher=None, step=7, **settings):
+def write_run(folder, student, teacher=None, step=7, identity=None, **settings):
     path = folder / "checkpoints" / f"step-{step}"
     path.mkdir(parents=True)
     files = {}
@@ -97,6 +97,7 @@ def write_run(folder, student, teacher=None, step=7, **settings):
         "version": VERSION,
         "step": step,
         "files": files,
+        "identity": identity or {},
         "encoder": student.spec.to_dict(),
         "settings": {"method": "mocov3", "arch": student.spec.arch, **settings},
     }

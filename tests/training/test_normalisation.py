@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import timm
 import torch
 
 import outrigger
@@ -102,3 +103,18 @@ def test_they_last_through_a_resume_and_reach_evaluation_and_export(ranks, tmp_p
     assert outrigger.main(["export", str(tmp_path / "paused"), str(tmp_path / "export")]) == 0
     config = json.loads((tmp_path / "export/config.json").read_text())["pretrained_cfg"]
     assert (config["mean"], config["std"]) == (list(MEAN), list(STD))
+
+
+def test_a_bare_file_whose_normalisation_is_ambiguous_needs_its_flags(tmp_path):
+    """timm's weights for this architecture differ in theirs."""
+    torch.save(timm.create_model(arch := "mobilenetv3_large_100").state_dict(), tmp_path / "w.pth")
+    student = {"arch": arch, "pretrained": str(tmp_path / "w.pth"), "moco_mlp_dim": 8}
+    teacher = {"method": "distill", "distill": str(tmp_path / "w.pth"), "teacher_arch": arch}
+    with pytest.raises(UserError, match=r"`--mean 0\.485 0\.456 0\.406 --std"):
+        started(**student)
+    with pytest.raises(UserError, match=r"`--teacher-mean 0\.485"):
+        started(**teacher, mean=MEAN, std=STD)
+    assert_normalises_by(started(**student, mean=MEAN, std=STD)[0].student, MEAN, STD)
+    method, _ = started(**teacher, teacher_mean=MEAN, teacher_std=0.2)
+    assert_normalises_by(method.teacher, MEAN, STD)
+    assert method.student.spec.mean == IMAGENET_MEAN

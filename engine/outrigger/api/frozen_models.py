@@ -66,6 +66,8 @@ class Encoding:
             "teacher": encoder.is_teacher,
             "output_stride": encoder.spec.output_stride,
             "cropsize": encoder.spec.cropsize,
+            "mean": list(encoder.spec.mean),
+            "std": list(encoder.spec.std),
             **({"best": True} if self.options.get("best") else {}),
             "crop_pct": self.crop_pct,
             "precision": precision,
@@ -130,7 +132,7 @@ def classify(
         corrupt = bank.corrupt
         if protocol == "grid":
             epochs = epochs or linear_probe.EPOCHS
-            grid = linear_probe.grid_probe(bank, queries, rates or linear_probe.RATES, epochs)
+            grid = linear_probe.grid_probe(bank, queries, rates, epochs)
             accuracy = grid.accuracy
             trials = [{"lr": lr, "held_out_top1": top1} for lr, top1 in grid.held_out_top1.items()]
             details = {"protocol": protocol, "epochs": epochs, "lr": grid.lr, "grid": trials}

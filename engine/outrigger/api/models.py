@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from outrigger.api.arguments import AnyPath, Name, checked
 from outrigger.checkpoint.best import best_checkpoint
+from outrigger.settings.value_types import Deviation, Mean
 from outrigger_data.limits import LARGEST_CROP
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class ModelOptions(TypedDict, total=False):
     arch: str | None
     output_stride: Literal[8, 16, 32] | None
     cropsize: Annotated[int, Field(ge=1, le=LARGEST_CROP)] | None
+    mean: Mean | None
+    std: Deviation | None
 
 
 @checked
@@ -71,5 +74,7 @@ def load_encoder(model: str, options: ModelOptions, any_size: bool = False) -> "
         output_stride=options.get("output_stride"),
         cropsize=options.get("cropsize"),
         teacher=options.get("teacher"),
+        mean=options.get("mean"),
+        std=options.get("std"),
         any_size=any_size,
     )

@@ -1,11 +1,14 @@
 """`outrigger export`: write an encoder for timm, torchvision, transformers or ONNX."""
 
-from argparse import BooleanOptionalAction
+from argparse import Action, ArgumentError, BooleanOptionalAction, Namespace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
+
+from pydantic import TypeAdapter, ValidationError
 
 from outrigger.api.models import Format, export
 from outrigger.cli.parser import Parser
+from outrigger.settings.value_types import Deviation, Mean
 from outrigger_data import flag_types
 from outrigger_data.escaping import escaped
 
@@ -40,6 +43,28 @@ def add_model_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--cropsize", type=flag_types.cropsize, metavar="PX", help="default: the model's own"
     )
+    for name, text in (("mean", "mean"), ("std", "standard deviation")):
+        parser.add_argument(
+            f"--{name}",
+            action=_PerChannel,
+            nargs="+",
+            metavar="X",
+            help=f"the {text} that inputs are normalised by, from 0 to 1: one value, or R G B "
+            "(default: the model's own)",
+        )
+
+
+class _PerChannel(Action):
+    def __call__(self, _: object, args: Namespace, values: Any, __: object = None) -> None:
+        kind, least = (Mean, "from 0") if self.dest == "mean" else (Deviation, "above 0 and up")
+        try:
+            setattr(args, self.dest, TypeAdapter(kind).validate_python(values))
+        except ValidationError:
+            raise ArgumentError(
+                self,
+                f"{' '.join(values)} should be one or three numbers {least} to 1; "
+                "divide levels by 255, and put MODEL before the flag",
+            ) from None
 
 
 def main(argv: list[str]) -> None:
@@ -67,7 +92,7 @@ def main(argv: list[str]) -> None:
     out = export(**vars(args))
     if not out.is_dir():
         use = ", a state dict without the classifier" * (out.suffix != ".onnx")
-    elif args.format in (None, "timm"):
+    elif args.format in (None, "timm") and ".eps = " not in (out / "README.md").read_text("utf-8"):
         use = f"; load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
     else:
         use = "; its README.md shows how to load it"

@@ -7,6 +7,7 @@ from pathlib import Path
 from outrigger.api.models import load_encoder
 from outrigger.cli.export import add_model_arguments
 from outrigger.cli.parser import Parser
+from outrigger_data.durable_files import naming_if_full
 from outrigger_data.escaping import escaped
 
 
@@ -55,5 +56,6 @@ def main(argv: list[str]) -> None:
     args.output_dir.mkdir(parents=True, exist_ok=True)
     outs = maps.output_paths(args.images, args.output_dir, "pca" if args.pca else "cam")
     for path, picture, out in zip(args.images, pictures, outs, strict=True):
-        picture.save(out)
+        with naming_if_full(out):
+            picture.save(out)
         print(escaped(f"{path} -> {out}"))

@@ -17,6 +17,7 @@ from outrigger.data.dataset import Dataset
 from outrigger.evaluation.features import Features
 from outrigger.evaluation.frozen_encoder import FrozenEncoder
 from outrigger.runtime.distributed import collectives
+from outrigger_data.durable_files import naming_if_full
 from outrigger_data.errors import TooDeep, UserError
 from outrigger_data.shards.shard_sets import Tar, open_tar
 from outrigger_data.shards.tar_members import OverLimit, read_json_field, walk
@@ -106,7 +107,7 @@ def _aside(file: Path, overwrite: bool) -> Iterator[BinaryIO]:
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as stream:
+        with naming_if_full(file), partial.open("wb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

@@ -10,6 +10,7 @@ from torch import nn
 from outrigger.models.architectures import Call
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS
+from outrigger.models.pretrained.weight_files import OWN_KEY
 
 
 def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
@@ -21,7 +22,8 @@ def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
     apart = {
         key: t.contiguous() if key in own else t.contiguous().clone() for key, t in tensors.items()
     }
-    safetensors.torch.save_file(apart, file, {"format": "pt"})
+    metadata = {"format": "pt", OWN_KEY: json.dumps(config["outrigger"])}
+    safetensors.torch.save_file(apart, file, metadata)
     file.chmod((folder / EXPORT_CONFIG).stat().st_mode)  # it makes the file private
 
 

@@ -10,12 +10,16 @@ from torch import nn
 from outrigger.models.architectures import Call, classifier_name
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS
+from outrigger.models.pretrained.weight_files import OWN_KEY
 
 
 def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
     (folder / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
     tensors, file = encoder.module.state_dict(), folder / EXPORT_WEIGHTS["torchvision"]
-    torch.save(tensors, file)
+    # PyTorch saves a state dict's metadata with it, and a strict load sees no such key.
+    vars(tensors)["_metadata"][OWN_KEY] = json.dumps(config["outrigger"])
+    with file.open("wb") as stream:  # given a path, it would not say why a write failed
+        torch.save(tensors, stream)
 
 
 def load(folder: Path, call: Call) -> tuple[nn.Module, list[str]]:

@@ -3,6 +3,7 @@
 A model that came from transformers goes back in its own class. Any other is a `TimmWrapperModel`.
 """
 
+import copy
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from outrigger.models.transformers_encoder import (
     build_model,
     quiet_transformers,
 )
+from outrigger.models.vit import is_vit
 
 PROCESSOR = "preprocessor_config.json"
 
@@ -54,10 +56,20 @@ def _in_its_own_class(encoder: Encoder) -> Any:
         size = encoder.spec.cropsize
         with suppress(*REFUSALS):
             model = build_model(stored | {"image_size": size} if "image_size" in stored else stored)
-            copy_weights(encoder.module, theirs := TransformersEncoder(model).eval(), size)
+            theirs = TransformersEncoder(model).eval()
+            copy_weights(_with_table_for(encoder.module, size), theirs, size)
             if same_features(encoder.module, theirs, size):
                 return model
     return None
+
+
+def _with_table_for(module: nn.Module, size: int) -> nn.Module:
+    """transformers resamples positions without antialiasing, so it gets them at the crop's size."""
+    if not is_vit(module):
+        return module
+    vit: Any = copy.deepcopy(module, {id(shared): shared for shared in module.parameters()})
+    vit.set_input_size((size, size))
+    return vit
 
 
 def _pool_the_class_token(model: Any) -> None:

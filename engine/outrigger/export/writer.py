@@ -1,8 +1,11 @@
 """Writing an encoder so that another library loads it, with no Outrigger."""
 
 import json
+import os
+import re
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,10 +32,11 @@ from outrigger.models.pretrained.sources import (
     find_weights,
     read_config,
 )
-from outrigger.models.pretrained.state_dict_mapping import restore
+from outrigger.models.pretrained.state_dict_mapping import restore, trained_as
+from outrigger_data.durable_files import NO_ROOM
 from outrigger_data.errors import UserError
 from outrigger_data.extras import require
-from outrigger_data.paths import with_home
+from outrigger_data.paths import is_url, with_home
 
 FORMATS = {
     "timm": timm_format,
@@ -69,6 +73,8 @@ def export(
     arch: str | None = None,
     output_stride: int | None = None,
     cropsize: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
     overwrite: bool = False,
 ) -> Path:
     """Write MODEL's encoder as the folder `out`; for torchvision and ONNX, `out` may be a file.
@@ -76,7 +82,8 @@ def export(
     The export appears only once the library has loaded it and given the encoder's features.
     """
     out = with_home(out)
-    source = with_home(str(model).removeprefix("local-dir:"))
+    local = str(model).removeprefix("local-dir:")
+    source = None if is_url(local) else with_home(local)
     by_suffix = None if out.is_dir() else FILE_SUFFIXES.get(out.suffix)
     format = format or by_suffix or "timm"
     single_file = format == by_suffix
@@ -92,7 +99,8 @@ def export(
 
     weights = find_weights(str(model))
     how: dict[str, Any] = {"output_stride": output_stride, "cropsize": cropsize, "teacher": teacher}
-    encoder = restore(weights, arch=arch, any_size=format == "onnx", **how)
+    stored = trained_as(weights, arch, mean, std)
+    encoder = restore(weights, stored, arch=arch, any_size=format == "onnx", **how)
     call = library_call(encoder, format)
     provenance = {"source": weights.kind, "teacher": encoder.is_teacher}
     provenance |= shareable(weights.provenance)
@@ -100,12 +108,7 @@ def export(
     del weights
 
     target = out.resolve()
-    # A folder that exists stays: it may be a mount point, or somebody's working directory.
-    home = target if target.is_dir() else target.parent
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home, prefix=SCRATCH) as scratch:
-        folder = Path(scratch) / "new"  # the scratch folder itself is private to this user
-        folder.mkdir()
+    with _scratch_folder(out) as folder:
         try:
             if format == "onnx":
                 name = target.name if single_file else onnx_format.FILE
@@ -113,6 +116,8 @@ def export(
             else:
                 name, code = EXPORT_WEIGHTS.get(format, ""), _write(encoder, call, config, folder)
         except REFUSALS as error:
+            if _system_error(error):
+                raise
             raise UserError(
                 f"{format} cannot hold this encoder ({first_line(error)}), so nothing was written; "
                 "try another --format"
@@ -132,6 +137,35 @@ def export(
         else:
             folder.replace(target)
     return out
+
+
+@contextmanager
+def _scratch_folder(out: Path) -> Iterator[Path]:
+    """Give a new folder on `out`'s disk. If a write fails, name `out` and the cause."""
+    target = out.resolve()
+    # A folder that exists stays: it may be a mount point, or somebody's working directory.
+    home = target if target.is_dir() else target.parent
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home, prefix=SCRATCH) as scratch:
+            (folder := Path(scratch) / "new").mkdir()  # `scratch` itself is private to this user
+            yield folder
+    except Exception as error:
+        if not (number := _system_error(error)):
+            raise
+        advice = "make room there, or choose" if number in NO_ROOM else "choose"
+        raise UserError(
+            f"cannot write {out}: {os.strerror(number)}; {advice} another place"
+        ) from error
+
+
+def _system_error(error: BaseException | None) -> int | None:
+    """Return the errno behind `error`. PyTorch and safetensors raise errors of their own."""
+    if isinstance(error, OSError):
+        return error.errno
+    if found := re.search(r"\(os error (\d+)\)", str(error)):
+        return int(found[1])
+    return _system_error(error.__context__) if isinstance(error, RuntimeError) else None
 
 
 @torch.no_grad()
@@ -169,11 +203,11 @@ def _write_onnx(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool
     return onnx_format.code(file.name, maps, any_size)
 
 
-def check_destination(out: Path, model: Path, overwrite: bool) -> None:
+def check_destination(out: Path, model: Path | None, overwrite: bool) -> None:
     if not out.exists():
         return
     if not out.is_dir():
-        if out.resolve() == model.resolve():
+        if model and out.resolve() == model.resolve():
             raise UserError(f"{out} is the model being exported; choose another place")
         kind = FILE_SUFFIXES.get(out.suffix)
         replaceable = kind == "onnx" or (kind is not None and is_bare_state_dict(out))

@@ -19,10 +19,12 @@ from outrigger.methods.losses.prototype_cross_entropy import (
 )
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
+from outrigger.models.architectures import if_accepted, outline
+from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.prototype_network import Output, PrototypeHead, PrototypeNetwork
-from outrigger.models.vit import patch_size
+from outrigger.models.vit import VitBackbone, class_token_arguments, is_vit
 from outrigger.settings.methods.dinov2 import DinoV2Settings
 from outrigger_data.errors import UserError
 
@@ -54,11 +56,13 @@ class DinoV2(Method[DinoV2Settings]):
 
     @classmethod
     def build(cls, settings: DinoV2Settings) -> Self:
-        if (patch := patch_size(settings.arch, settings._model_args)) is None:
+        vit = outline(spec := EncoderSpec(settings.arch, 224, model_args=settings._model_args))
+        if not is_vit(vit):
             raise UserError(
                 f"DINOv2 masks a ViT's patches, and {settings.arch} is not one of timm's plain "
                 "ViTs; use one such as -a vit_small_patch14_dinov2, or another --method"
             )
+        patch = VitBackbone(vit).patch_size
         local = settings.local_cropsize or patch * max(
             1, round(LOCAL_SHARE * settings.cropsize / patch)
         )
@@ -68,7 +72,10 @@ class DinoV2(Method[DinoV2Settings]):
                 f"patches; use {patch * max(1, round(local / patch))}"
             )
         sizes = [local] if settings.local_crops else []
-        encoder = student_encoder(settings, extra_sizes=sizes, drop_path=None)
+        # It trains what the encoder pools: the class token, unless its weights pool otherwise.
+        pooling = {} if "global_pool" in settings._model_args else class_token_arguments(vit)
+        pooling = if_accepted(spec, pooling)
+        encoder = student_encoder(settings, extra_sizes=sizes, drop_path=None, model_args=pooling)
         return cls.around(encoder, settings.model_copy(update={"local_cropsize": local}))
 
     @classmethod

@@ -14,7 +14,7 @@ from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
-from outrigger.models.pretrained.teachers import load_teacher
+from outrigger.models.pretrained.teachers import teacher_for
 from outrigger.runtime.compiler import compiled
 from outrigger.settings.methods.distill import DistillSettings
 
@@ -61,14 +61,14 @@ class Distill(Method[DistillSettings]):
     @classmethod
     def build(cls, settings: DistillSettings) -> Self:
         sizes = [settings.cropsize, *filter(None, [settings.cropwidth])]
-        loaded = load_teacher(settings.distill, arch=settings.teacher_arch, sizes=sizes, dense=True)
+        loaded, identity = teacher_for(settings, sizes=sizes, dense=True)
         encoder = Encoder(loaded.network.encoder, loaded.network.spec, loaded.dim, False)
         teacher = DenseNetwork(encoder).eval()
         student = DenseNetwork(student_encoder(settings), teacher.widths)
         student.pooled_head.requires_grad_(settings.pooled_weight > 0)
         student.patch_head.requires_grad_(settings.patch_weight > 0)
         method = cls(settings.model_copy(update={"teacher_arch": loaded.arch}), student, teacher)
-        method.identity["teacher"] = loaded.fingerprint
+        method.identity |= identity
         return method
 
     @staticmethod

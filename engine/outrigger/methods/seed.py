@@ -15,7 +15,7 @@ from outrigger.methods.losses.queue_cross_entropy import queue_cross_entropy
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
-from outrigger.models.pretrained.teachers import load_teacher
+from outrigger.models.pretrained.teachers import teacher_for
 from outrigger.settings.methods.seed import SeedSettings
 from outrigger_data.errors import UserError
 from outrigger_data.limits import MOST_QUEUE_VALUES
@@ -41,9 +41,8 @@ class Seed(Method[SeedSettings]):
     @classmethod
     def build(cls, settings: SeedSettings) -> Self:
         patch_sizes = [PATCH_SIZE] if settings.small_patches else []
-        teacher = load_teacher(
-            settings.distill,
-            arch=settings.teacher_arch,
+        teacher, identity = teacher_for(
+            settings,
             family=settings.teacher_ssl,
             dim=settings.dim,
             sizes=[settings.cropsize, *filter(None, [settings.shared("cropwidth")]), *patch_sizes],
@@ -51,7 +50,7 @@ class Seed(Method[SeedSettings]):
         found = {"teacher_arch": teacher.arch, "teacher_ssl": teacher.family, "dim": teacher.dim}
         encoder = student_encoder(settings, style="seed", extra_sizes=patch_sizes)
         method = cls.around(encoder, teacher.network, settings.model_copy(update=found))
-        method.identity["teacher"] = teacher.fingerprint
+        method.identity |= identity
         return method
 
     @classmethod

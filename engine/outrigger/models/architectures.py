@@ -135,7 +135,9 @@ def timm_call(spec: EncoderSpec) -> Call:
     family = timm.models.model_entrypoint(base).__module__.rpartition(".")[2]
     arguments = spec.model_args | preset
     if config is not None and config.fixed_input_size:
-        arguments["img_size"] = spec.cropsize
+        # A ViT that resamples its position table has the table's size, whatever the crop's.
+        if not (arguments.get("dynamic_img_size") and "img_size" in arguments):
+            arguments["img_size"] = spec.cropsize
         if set(spec.extra_sizes) - {spec.cropsize}:
             arguments |= ANY_SIZE.get(family, {})
     if spec.output_stride in (8, 16):
@@ -208,6 +210,22 @@ def create(call: Call, spec: EncoderSpec) -> nn.Module:
         widen_stem(module, 64 * SWAV_WIDTHS[spec.arch])
     set_norm_epsilon(module, spec)
     return module
+
+
+def outline(spec: EncoderSpec) -> Any:
+    """Return the model without values, to be looked at."""
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return create(resolve(spec), spec)
+
+
+def if_accepted(spec: EncoderSpec, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return `arguments`, or none if the model refuses them, as a plug-in's that fixes one does."""
+    try:
+        if arguments:
+            outline(replace(spec, model_args=spec.model_args | arguments))
+    except TypeError:
+        return {}
+    return arguments
 
 
 def set_norm_epsilon(module: nn.Module, spec: EncoderSpec) -> None:

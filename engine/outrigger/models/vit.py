@@ -9,10 +9,8 @@ from timm.layers import DropPath
 from timm.models import Eva, VisionTransformer
 from torch import Tensor, nn
 
-from outrigger.models.architectures import create, resolve
 from outrigger.models.backbone import RESIZE, Backbone, concatenated
 from outrigger.models.cheap_activations import mark_cheap_layers, not_keeping_cheap_outputs
-from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.packed_blocks import Packing, is_customised, pack_blocks
 from outrigger.models.stochastic_depth import Drop, Shapes, drop_a_share, drop_by_chance
 
@@ -24,12 +22,12 @@ def is_vit(module: nn.Module) -> bool:
     return isinstance(module, VisionTransformer | Eva)
 
 
-def patch_size(arch: str, model_args: dict[str, Any] | None = None) -> int | None:
-    """Return the pixels from one patch to the next, or None if `arch` is not a ViT of timm's."""
-    spec = EncoderSpec(arch, 224, model_args=model_args or {})
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        module = create(resolve(spec), spec)
-    return VitBackbone(module).patch_size if is_vit(module) else None
+def class_token_arguments(vit: Any) -> dict[str, Any]:
+    """Return those with which timm pools the class token of a ViT that would pass it over."""
+    if vit.cls_token is None or vit.attn_pool is not None or vit.global_pool == "token":
+        return {}
+    norm = "use_fc_norm" if isinstance(vit, Eva) else "fc_norm"  # so that the keys stay
+    return {"global_pool": "token", norm: not isinstance(vit.fc_norm, nn.Identity)}
 
 
 class VitBackbone(Backbone):
@@ -48,8 +46,8 @@ class VitBackbone(Backbone):
         is_hooked = is_customised(vit, RESIZE in vars(vit)) or is_customised(vit.blocks)
         is_stock = not (own & {"forward", "forward_features"} or drops_patches or is_hooked)
         self._packs = is_stock and pack_blocks(self.blocks())
-        self._has_class_token = vit.cls_token is not None and vit.attn_pool is None
-        self._pools_class_token = self._has_class_token and vit.global_pool == "token" and not own
+        has_class_token = vit.cls_token is not None and vit.attn_pool is None
+        self._pools_class_token = has_class_token and vit.global_pool == "token" and not own
 
     @property
     def patch_size(self) -> int:
@@ -79,24 +77,20 @@ class VitBackbone(Backbone):
     def tokens(
         self, crops: Sequence[Tensor], places: Tensor, masking: Masking | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Return all class tokens and the patch tokens at `places`, after the last norm.
+        """Return all pooled features and the patch tokens at `places`, after the last norm.
 
         `masking` and `places` are of the first batch of crops. A place counts through the patches
-        of one crop after another. Without a class token, the pooled features stand in for it.
+        of one crop after another.
         """
         vit = self.module
         with self._saving():
-            if self._packs and self._has_class_token:
+            if self._packs and self._pools_class_token:
                 read = vit.fc_norm(self._read(crops, places, masking))  # this or `norm` is a norm
                 return read.split([len(read) - len(places), len(places)])
             sizes = self._all_tokens(crops, masking)
-        normed = [vit.fc_norm(tokens) for tokens in sizes]
-        classes = [
-            own[:, 0] if self._has_class_token else vit.forward_head(tokens)
-            for own, tokens in zip(normed, sizes, strict=True)
-        ]
-        at = self._tokens_at(places, normed[0].shape[1])
-        return torch.cat(classes), normed[0].flatten(0, 1).index_select(0, at)
+        at = self._tokens_at(places, sizes[0].shape[1])
+        patches = vit.fc_norm(sizes[0]).flatten(0, 1).index_select(0, at)
+        return torch.cat([vit.forward_head(tokens) for tokens in sizes]), patches
 
     def _saving(self) -> AbstractContextManager[Any]:
         return not_keeping_cheap_outputs() if self._is_lean else nullcontext()

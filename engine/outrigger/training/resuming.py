@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -57,6 +58,8 @@ FORMER_VALUES: dict[str, Any] = {
     "teacher_placement": "device",
     "augment_on": "host",
     "ibot_bottleneck_dim": None,
+    "teacher_version": 1,
+    "head_lr_scale": 1.0,
 }
 """For each setting that some checkpoints predate, the value that their runs had in effect.
 
@@ -142,7 +145,8 @@ def load_networks(checkpoint: Checkpoint, method: Method[Any]) -> None:
     for part, network in (("student", method.student), ("teacher", ema_teacher(method))):
         if network is not None:
             _point_at(network, checkpoint.take(part), checkpoint)
-            network.spec = EncoderSpec.from_dict(checkpoint.manifest["encoder"])
+            spec = EncoderSpec.from_dict(checkpoint.manifest["encoder"])
+            network.spec = replace(spec, model_args=network.spec.model_args)  # as it is built
     stored = checkpoint.tensors("method")
     for name, tensor in method.state.items():
         tensor.copy_(stored[name])

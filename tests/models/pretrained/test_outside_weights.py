@@ -15,12 +15,12 @@ import torchvision
 from safetensors.torch import save_file
 from torch import nn
 
-from outrigger.methods.semcl import default_pretrained
 from outrigger.models.encoders import build_encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
 from outrigger.models.pretrained.loading import load_model, load_pretrained
 from outrigger.models.pretrained.weight_files import download
+from outrigger.settings.methods.semcl import default_pretrained
 from outrigger_data.errors import UserError
 from support.weight_samples import (
     as_moco_v3,
@@ -125,7 +125,8 @@ def test_positions_follow_the_crop_size_as_timm_resamples_them(tmp_path, arch, a
     expected = timm.create_model(
         f"local-dir:{tmp_path}", pretrained=True, img_size=64, num_classes=0
     )
-    assert_same_weights(load_model(str(tmp_path), cropsize=64).module, expected)
+    module = load_model(str(tmp_path), cropsize=64).module
+    torch.testing.assert_close(module(noise(64)), expected.eval()(noise(64)))
 
 
 def test_the_same_keys_with_other_heads_are_refused(tmp_path):

@@ -47,9 +47,13 @@ SWAV = Layout(
     "SwAV checkpoint", r"projection_head\.", "swav", head="projection_head", ignored="prototypes"
 )
 SIMCLR = Layout("SimCLR checkpoint", r"fc\.1\.running_mean", "simclr", head="fc")
-DINO = Layout("DINO or DINOv2 checkpoint", dino_keys.MARKER)
+DINO = Layout("DINO, DINOv2 or DINOv3 checkpoint", dino_keys.MARKER)
+MAE = Layout("MAE checkpoint", r"decoder_pos_embed$", ignored="decoder_|mask_token")
 PLAIN = Layout("state dict", "")
-LAYOUTS = (MOCO_V3, MOCO, SEED, SWAV, SIMCLR, DINO, PLAIN)
+LAYOUTS = (MOCO_V3, MOCO, SEED, SWAV, SIMCLR, DINO, MAE, PLAIN)
+
+BACKBONE = re.compile(r"(?:model\.)?backbone\.(?:body\.|model\.|vit\.)?")
+SEQUENTIAL_RESNET = {"0": "conv1", "1": "bn1"} | {str(n + 3): f"layer{n}" for n in (1, 2, 3, 4)}
 
 RESNETS = {  # by the blocks in each stage, and the channels of the first block's second kernel
     ((3, 4, 6, 3), (64, 64)): "resnet50",
@@ -69,17 +73,39 @@ SWINS = {
     (192, 18): "swin_large",
 }
 VITS = {384: "vit_small", 768: "vit_base"}
+MAE_VITS = {
+    (768, 16): "vit_base_patch16_224",
+    (1024, 16): "vit_large_patch16_224",
+    (1280, 14): "vit_huge_patch14_224",
+}
+CONVNEXTS = {(96, 9): "tiny", (96, 27): "small", (128, 27): "base", (192, 27): "large"}
 
 
 def part(tensors: Tensors, prefix: str) -> Tensors:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
+def backbone_of(tensors: Tensors) -> Tensors:
+    """Return the encoder within a larger model, such as Lightning's, without what is around it."""
+    prefixes = {match[0] for key in tensors if (match := BACKBONE.match(key))}
+    if not prefixes and all(key.startswith("model.") for key in tensors):
+        prefixes = {"model."}
+    tensors = part(tensors, max(prefixes, key=len, default=""))
+    if "4.0.conv1.weight" not in tensors:
+        return tensors
+    # nn.Sequential(*list(resnet.children())[:-1]), as in lightly's examples
+    return {
+        re.sub(r"^\d+", lambda n: SEQUENTIAL_RESNET.get(n[0], n[0]), k): t
+        for k, t in tensors.items()
+    }
+
+
 def split(tensors: Tensors, name: str) -> tuple[Layout, Tensors, Tensors]:
     """Return the layout, the student and the teacher, with keys as a `Network` has them."""
     # DistributedDataParallel and torch.compile each leave a prefix.
     tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", k): v for k, v in tensors.items()}
-    layout = next(one for one in LAYOUTS if any(re.match(one.marker, key) for key in tensors))
+    layouts = (DINO, PLAIN) if any(map(BACKBONE.match, tensors)) else LAYOUTS
+    layout = next(one for one in layouts if any(re.match(one.marker, key) for key in tensors))
     student: Tensors = {}
     teacher: Tensors = {}
     strays = []
@@ -104,6 +130,7 @@ def split(tensors: Tensors, name: str) -> tuple[Layout, Tensors, Tensors]:
             f"{name} is a SEED checkpoint whose student is not a ResNet; only those load, since "
             "SEED's other models are not timm's"
         )
+    student = dino_keys.with_weight_norm(student)
     return layout, with_timm_swin_stages(student), with_timm_swin_stages(teacher)
 
 
@@ -117,7 +144,7 @@ def our_key(key: str, layout: Layout) -> str:
 
 def with_timm_swin_stages(tensors: Tensors) -> Tensors:
     """Swin's authors merge patches at the end of a stage, and timm at the start of the next."""
-    if "encoder.layers.0.downsample.reduction.weight" not in tensors:
+    if not any(key.endswith(".layers.0.downsample.reduction.weight") for key in tensors):
         return tensors
     stage = re.compile(r"(?<=layers\.)\d+(?=\.downsample)")
     return {stage.sub(lambda n: str(int(n[0]) + 1), k): v for k, v in tensors.items()}
@@ -141,10 +168,20 @@ def resnet_name(encoder: Tensors) -> str | None:
 
 def has_fixed_positions(encoder: Tensors) -> bool:
     """Whether this is one of MoCo v3's ViTs: nothing else shows that it has 12 heads."""
+    return _has_sines(encoder, columns_first=False) and encoder["pos_embed"].shape[2] in VITS
+
+
+def has_mae_positions(encoder: Tensors) -> bool:
+    """Nothing else tells MAE's released encoders from other ViTs."""
+    return _has_sines(encoder, columns_first=True)
+
+
+def _has_sines(encoder: Tensors, columns_first: bool) -> bool:
     table = encoder.get("pos_embed")
-    if table is None or table.ndim != 3 or table.shape[2] not in VITS:
+    if table is None or table.ndim != 3 or table.shape[2] % 4:
         return False
     expected = fixed_positions(math.isqrt(table.shape[1]), table.shape[2])
+    expected = expected.roll(table.shape[2] // 2, dims=2) if columns_first else expected
     return table.shape == expected.shape and torch.allclose(table.float(), expected, atol=1e-2)
 
 
@@ -152,6 +189,9 @@ def guess_spec(encoder: Tensors, layout: Layout) -> EncoderSpec | None:
     """Return the usual architecture with these keys, if it is one that the methods use."""
     if name := resnet_name(encoder):
         return EncoderSpec(name, 224)
+    if (stem := encoder.get("downsample_layers.0.0.weight")) is not None:  # as in DINOv3's
+        size = CONVNEXTS.get((len(stem), depth(encoder, "stages.2.")))
+        return EncoderSpec(f"convnext_{size}", 224) if size else None
     patches = encoder.get("patch_embed.proj.weight")
     if patches is None:
         return None
@@ -165,4 +205,12 @@ def guess_spec(encoder: Tensors, layout: Layout) -> EncoderSpec | None:
     paper_vit = "pos_embed" in encoder and (layout is MOCO_V3 or has_fixed_positions(encoder))
     if paper_vit and len(patches) in VITS and patches.shape[-1] == 16:
         return EncoderSpec(VITS[len(patches)], 16 * math.isqrt(encoder["pos_embed"].shape[1]))
+    # MAE's fine-tuned classifiers have the last norm after the pooling.
+    is_mae = layout is MAE or {"fc_norm.weight", "blocks.0.attn.qkv.bias"} <= encoder.keys()
+    if (
+        is_mae
+        and "pos_embed" in encoder
+        and (name := MAE_VITS.get((len(patches), patches.shape[-1])))
+    ):
+        return EncoderSpec(name, patches.shape[-1] * math.isqrt(encoder["pos_embed"].shape[1]))
     return dino_keys.guess_spec(encoder, layout is DINO)

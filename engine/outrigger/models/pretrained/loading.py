@@ -1,13 +1,14 @@
 """Starting a run from existing weights, and loading any MODEL of the command line."""
 
+import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from outrigger.models.architectures import base_name
+from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.checkpoint_layouts import part
@@ -19,8 +20,9 @@ from outrigger.models.pretrained.state_dict_mapping import (
     filled,
     put,
     restore,
-    stored_spec,
+    trained_as,
 )
+from outrigger.models.pretrained.vit_arguments import with_vit_arguments
 from outrigger.models.pretrained.weight_files import Tensors
 from outrigger.models.transformers_encoder import PREFIX
 from outrigger.models.unfilled_weights import shared_copy
@@ -34,12 +36,15 @@ def load_model(
     output_stride: int | None = None,
     cropsize: int | None = None,
     teacher: bool | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
     any_size: bool = False,
 ) -> Encoder:
     """Return the encoder of a run, checkpoint, export, file, URL or timm name, in eval mode."""
     weights = find_weights(source)
     return restore(
         weights,
+        trained_as(weights, arch, mean, std),
         arch=arch,
         output_stride=output_stride,
         cropsize=cropsize,
@@ -51,23 +56,32 @@ def load_model(
 def architecture_for(source: str, default: str, is_given: bool) -> tuple[str, dict[str, Any]]:
     """Return the architecture that `--pretrained` names, or `default` where that may be meant.
 
-    Also return the arguments that a model from transformers needs to be built as it was.
+    Also return the arguments that build it as the weights have it.
     """
     with torch.device("meta"):
         weights = _starting_weights(source, default)
-        if (spec := weights.spec) is None:
-            return default, {}
-        is_transformers = spec.transformers or spec.arch.startswith(PREFIX)
-        arguments = spec.model_args if is_transformers else {}
-        if base_name(spec.arch) == base_name(default):
-            return default, arguments
-        if is_given:
-            return default, {}
-        if weights.guessed:
-            with suppress(UserError):
-                filled(replace(spec, arch=default), weights.result, weights.name)
-                return default, {}
-    return spec.arch.partition(".")[0], arguments
+        spec = weights.spec
+        if spec is None or (is_given and default.startswith("torchvision:")):
+            spec = EncoderSpec(default, 224)
+        elif base_name(spec.arch) == base_name(default):
+            spec = replace(spec, arch=default)
+        elif is_given or (weights.guessed and _fits(replace(spec, arch=default), weights)):
+            spec = EncoderSpec(default, spec.cropsize)
+        else:
+            spec = replace(spec, arch=spec.arch.partition(".")[0])
+        arguments = with_vit_arguments(spec, weights).model_args
+    if spec.arch.startswith(PREFIX):
+        return spec.arch, arguments
+    # Dropout is the new run's to choose.
+    return spec.arch, {k: v for k, v in arguments.items() if not re.search("drop.*_rate", k)}
+
+
+def _fits(spec: EncoderSpec, weights: Weights) -> bool:
+    try:
+        filled(spec, weights.result, weights.name)
+    except UserError:
+        return False
+    return True
 
 
 def load_pretrained(
@@ -86,7 +100,8 @@ def load_pretrained(
     """
     weights = _starting_weights(source, arch)
     fill_encoder(student.encoder, arch, weights.result, weights.name)
-    stored = stored_spec(weights, arch)
+    # A bare file has no normalisation of its own for the flags to replace.
+    stored = trained_as(weights, arch, *((mean, std) if weights.layout else ()))
     check_same_network(student.spec, stored, weights)
 
     loaded, fresh = _load_heads(student, weights.result)

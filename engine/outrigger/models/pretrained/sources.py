@@ -15,7 +15,13 @@ from outrigger.models.architectures import SWAV_WIDTHS, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.pretrained import checkpoint_layouts, dinov2_hub_keys
 from outrigger.models.pretrained.transformers_sources import network_config, read_transformers
-from outrigger.models.pretrained.weight_files import Tensors, download, read_file
+from outrigger.models.pretrained.weight_files import (
+    OWN_KEY,
+    Tensors,
+    download,
+    read_file,
+    stated_normalisation,
+)
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
@@ -50,6 +56,8 @@ class Weights:
     layout: checkpoint_layouts.Layout | None = None  # of an outside file
     provenance: dict[str, Any] = field(default_factory=dict)  # of our runs: step and settings
     teacher_is_result: bool = False
+    stated: dict[str, Any] = field(default_factory=dict)  # an outside file's own mean and std
+    has_classifier: bool = False
 
     @property
     def result(self) -> Tensors:
@@ -104,9 +112,14 @@ def from_file(path: Path, name: str) -> Weights:
     mapped = shapes_only() and zipfile.is_zipfile(path)
     with serialization.patch("load.mmap", mapped), torch.device("cpu"):  # type: ignore[attr-defined]
         tensors, arguments = read_file(path, name)
+        if isinstance(ours := arguments.get(OWN_KEY), str):
+            return from_export(parse_json(ours.encode(), name), tensors, name)
         layout, student, teacher = checkpoint_layouts.split(tensors, name)
-        encoder = checkpoint_layouts.part(student, "encoder.")
+        encoder = checkpoint_layouts.backbone_of(checkpoint_layouts.part(student, "encoder."))
+        if layout is checkpoint_layouts.PLAIN and checkpoint_layouts.has_mae_positions(encoder):
+            layout = checkpoint_layouts.MAE
         spec = checkpoint_layouts.guess_spec(encoder, layout)
+        stated = stated_normalisation(arguments)
         guessed = not (spec and checkpoint_layouts.has_fixed_positions(encoder))
     if (
         spec
@@ -114,7 +127,8 @@ def from_file(path: Path, name: str) -> Weights:
         and arguments.get("output_stride") in (8, 16)
     ):
         spec = replace(spec, output_stride=arguments["output_stride"])
-    return Weights(name, layout.name, student, teacher, spec, guessed, layout)
+    weights = Weights(name, layout.name, student, teacher, spec, guessed, layout)
+    return replace(weights, stated=stated, has_classifier="head.weight" in encoder)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -151,11 +165,7 @@ def from_folder(path: Path, name: str) -> Weights:
         if "architecture" in config:
             return from_timm(f"local-dir:{path}", name)
         return from_transformers(str(path), name)
-    if ours["version"] > EXPORT_VERSION:
-        raise UserError(
-            f"{name} is an export of version {ours['version']}, and this release reads up to "
-            f"{EXPORT_VERSION}; upgrade Outrigger"
-        )
+    _check_version(ours, name)
     if ours["format"] == "onnx":
         raise UserError(f"{name} is an ONNX export, which cannot be read back; name its source")
     if "architecture" not in config:
@@ -165,9 +175,21 @@ def from_folder(path: Path, name: str) -> Weights:
         spec = replace(spec, cropsize=ours["encoder"]["cropsize"])
         return replace(weights, kind="export", spec=spec, provenance=ours["provenance"])
     file = path / EXPORT_WEIGHTS[ours["format"]]
-    student = as_encoder(read_file(file, str(file))[0])
+    return from_export(ours, read_file(file, str(file))[0], name)
+
+
+def from_export(ours: dict[str, Any], tensors: Tensors, name: str) -> Weights:
+    _check_version(ours, name)
     spec = EncoderSpec.from_dict(ours["encoder"])
-    return Weights(name, "export", student, spec=spec, provenance=ours["provenance"])
+    return Weights(name, "export", as_encoder(tensors), spec=spec, provenance=ours["provenance"])
+
+
+def _check_version(ours: dict[str, Any], name: str) -> None:
+    if ours["version"] > EXPORT_VERSION:
+        raise UserError(
+            f"{name} is an export of version {ours['version']}, and this release reads up to "
+            f"{EXPORT_VERSION}; upgrade Outrigger"
+        )
 
 
 def timm_name(arch: str) -> str:
@@ -193,7 +215,8 @@ def from_hub(repository: str, name: str) -> Weights:
         config = {} if place.startswith("timm/") else read_config(fetch(EXPORT_CONFIG).parent)
         if "model_type" in config and "architecture" not in config:
             return from_transformers(place, name, revision or None)
-        return from_timm(f"hf-hub:{repository}", name)
+        provenance = config.get(OWN_KEY, {}).get("provenance", {})  # of an uploaded export
+        return replace(from_timm(f"hf-hub:{repository}", name), provenance=provenance)
     config = {}
     with suppress(Unavailable):  # a cache that is used offline may hold the weights alone
         config = read_config(fetch(EXPORT_CONFIG).parent)
@@ -239,7 +262,7 @@ def from_timm(source: str, name: str) -> Weights:
         ) from error
     except Exception as error:
         raise unavailable(name, error) from error
-    config = module.pretrained_cfg
+    config, has_classifier = module.pretrained_cfg, bool(module.num_classes)
     module.reset_classifier(0)
     tag = f".{config['tag']}" if config.get("tag") and ":" not in source else ""
     spec = EncoderSpec(
@@ -249,4 +272,5 @@ def from_timm(source: str, name: str) -> Weights:
         tuple(config["std"]),
         model_args={k: v for k, v in module.pretrained_model_args.items() if k != "num_classes"},
     )
-    return Weights(name, f"timm's {spec.arch}", as_encoder(module.state_dict()), spec=spec)
+    tensors = as_encoder(module.state_dict())
+    return Weights(name, f"timm's {spec.arch}", tensors, spec=spec, has_classifier=has_classifier)

@@ -3,6 +3,8 @@
 import re
 import sys
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -12,7 +14,13 @@ from outrigger.models.architectures import any_size_arguments, resolve
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, Encoder, encoder_from_spec, same_features
 from outrigger.models.pretrained import checkpoint_layouts, dino_keys
+from outrigger.models.pretrained.normalisation import with_normalisation
 from outrigger.models.pretrained.sources import Weights
+from outrigger.models.pretrained.vit_arguments import (
+    POOLING_ARGUMENTS,
+    TABLE_ARGUMENTS,
+    with_vit_arguments,
+)
 from outrigger.models.pretrained.weight_files import Tensors
 from outrigger_data.errors import UserError, some
 
@@ -50,12 +58,20 @@ def put(module: nn.Module, tensors: Tensors) -> None:
 
 def fill_encoder(module: nn.Module, arch: str, tensors: Tensors, name: str) -> None:
     """Load `encoder.*` from `tensors`, without a classifier and with positions at our size."""
-    ours = module.state_dict()
+    from timm.models import convnext
+
+    ours, theirs = module.state_dict(), checkpoint_layouts.part(tensors, "encoder.")
+    # An encoder may have a part named `backbone` or `model` itself.
+    inner = checkpoint_layouts.backbone_of(theirs)
+    theirs = max(inner, theirs, key=lambda one: len(one.keys() & ours.keys()))
+    if isinstance(module, convnext.ConvNeXt) and "downsample_layers.0.0.weight" in theirs:
+        with suppress(KeyError, RuntimeError):
+            theirs = convnext.checkpoint_filter_fn(theirs, module)
     named = getattr(module, "pretrained_cfg", {}).get("classifier") or ()
     classifiers = (named,) if isinstance(named, str) else named
     theirs = {
         key: value
-        for key, value in checkpoint_layouts.part(tensors, "encoder.").items()
+        for key, value in theirs.items()
         if key in ours or not (CLASSIFIER.fullmatch(key) or key.rpartition(".")[0] in classifiers)
     }
     theirs = dino_keys.for_timm(theirs, ours)
@@ -105,6 +121,18 @@ def stored_spec(weights: Weights, arch: str | None) -> EncoderSpec:
     return spec
 
 
+def trained_as(
+    weights: Weights,
+    arch: str | None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    flag: str = "--",
+) -> EncoderSpec:
+    """Return `stored_spec`, with the normalisation, and a ViT's position table and pooling."""
+    spec = with_vit_arguments(stored_spec(weights, arch), weights)
+    return with_normalisation(spec, weights, mean, std, flag)
+
+
 def filled(spec: EncoderSpec, tensors: Tensors, name: str) -> Encoder:
     with torch.random.fork_rng(devices=[]):  # the initial values are thrown away
         encoder = encoder_from_spec(spec)
@@ -133,7 +161,8 @@ def check_same_network(spec: EncoderSpec, stored: EncoderSpec, weights: Weights)
                 f"{weights.name} holds a {base} with BatchNorm epsilon {trained:g}, but this "
                 f"method builds it with {built:g}, which computes other features; {fix}"
             )
-        if spec.model_args == theirs.model_args:
+        names = {*spec.model_args, *theirs.model_args} - {*TABLE_ARGUMENTS, *POOLING_ARGUMENTS}
+        if all(spec.model_args.get(name) == theirs.model_args.get(name) for name in names):
             return
     modules = [filled(one, weights.student, weights.name).module for one in (spec, theirs)]
     if not same_features(modules[0], modules[1], spec.cropsize):
@@ -146,6 +175,7 @@ def check_same_network(spec: EncoderSpec, stored: EncoderSpec, weights: Weights)
 
 def restore(
     weights: Weights,
+    stored: EncoderSpec,
     *,
     arch: str | None = None,
     output_stride: int | None = None,
@@ -156,12 +186,12 @@ def restore(
 ) -> Encoder:
     """Return the encoder that `weights` hold, in eval mode: by default, the method's result.
 
-    With `any_size`, a ViT or a Swin is built to take other sizes than its own too.
+    `stored` is what they were `trained_as`. With `any_size`, a ViT or a Swin is built to take
+    other sizes than its own too.
     """
     teacher = weights.teacher_is_result if teacher is None else teacher
     if teacher and not weights.teacher:
         raise UserError(f"{weights.name} ({weights.kind}) has no EMA teacher; drop --teacher")
-    stored = stored_spec(weights, arch)
     spec = replace(
         stored,
         arch=arch or stored.arch,

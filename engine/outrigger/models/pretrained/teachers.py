@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,9 @@ from outrigger.models.pretrained.state_dict_mapping import (
     put,
     restore,
     stored_spec,
+    trained_as,
 )
+from outrigger.settings.methods.bases import TEACHER_VERSION, FrozenTeacherSettings
 from outrigger_data.errors import UserError
 
 
@@ -44,12 +47,16 @@ def load_teacher(
     family: str | None = None,
     dim: int | None = None,
     dense: bool = False,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    version: int = TEACHER_VERSION,
 ) -> Teacher:
     """Load `--distill`, for inputs of each of `sizes`.
 
     The embedding is the projector's output where the source has one, else the pooled features.
     `arch`, `family` and `dim` are the flags -k, --teacher-ssl and --dim, and only confirm.
     A `dense` teacher has no projector, and its feature map covers just the input.
+    `mean` and `std` are --teacher-mean and --teacher-std, and win over the source's.
     """
     with torch.random.fork_rng(devices=[]):  # the student's start must not depend on the teacher
         weights = find_weights(source)
@@ -60,11 +67,15 @@ def load_teacher(
                 f"--teacher-ssl {family} contradicts {weights.name} ({weights.kind}); {fix}"
             )
         arch = supplied_arch(weights, arch)
-        if has_one_size(stored_spec(weights, arch)):
-            encoder = restore(weights, arch=arch)
+        if version == 1:
+            stored = stored_spec(weights, arch)
+        else:
+            stored = trained_as(weights, arch, mean, std, "--teacher-")
+        if has_one_size(stored):
+            encoder = restore(weights, stored, arch=arch)
             Backbone(encoder.module).resize_inputs(partial(resize_input, encoder.spec.cropsize))
         else:
-            encoder = restore(weights, arch=arch, extra_sizes=tuple(sizes))
+            encoder = restore(weights, stored, arch=arch, extra_sizes=tuple(sizes))
             if dense:
                 resize = partial(resize_to_whole_patches, patch_side(encoder.module))
                 Backbone(encoder.module).resize_inputs(resize)
@@ -79,6 +90,19 @@ def load_teacher(
     network = Network(encoder, projector).eval().requires_grad_(False)
     mark = "" if shapes_only() else fingerprint(network)
     return Teacher(network, found_family, encoder.spec.arch, found_dim, mark)
+
+
+def teacher_for(settings: FrozenTeacherSettings, **options: Any) -> tuple[Teacher, dict[str, Any]]:
+    """Return the teacher that the settings name, and its part of the method's `identity`."""
+    teacher = load_teacher(
+        settings.distill,
+        arch=settings.teacher_arch,
+        mean=settings.teacher_mean,
+        std=settings.teacher_std,
+        version=settings._teacher_version,
+        **options,
+    )
+    return teacher, {"teacher": teacher.fingerprint, "teacher_version": settings._teacher_version}
 
 
 def resize_input(size: int, pixels: Tensor) -> Tensor:

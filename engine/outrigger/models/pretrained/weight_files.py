@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -24,7 +25,10 @@ from outrigger_data.storage.redaction import without_secrets
 Tensors = dict[str, Tensor]
 
 TIMEOUT_SECONDS = 30
-WRAPPERS = ("state_dict", "model", "teacher")
+WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "teacher")
+SETTINGS = ("args", "config", "cfg", "hyper_parameters", "pretrained_cfg")
+OWN_KEY = "outrigger"
+"""In the metadata of an export's weight file: JSON, as under this key of its `config.json`."""
 
 # Plain data that training scripts save beside their weights. Building these runs no code.
 SCALAR = np.float64(0).__reduce__()[0]
@@ -40,7 +44,7 @@ HARMLESS: list[Any] = [
 
 
 def read_file(path: Path, name: str) -> tuple[Tensors, dict[str, Any]]:
-    """Return a file's tensors, and the training arguments saved beside them, if any."""
+    """Return a file's tensors, and the training arguments and metadata saved beside them."""
     with path.open("rb") as stream:
         is_safetensors = stream.read(9)[8:] == b"{"  # a length, then JSON
     try:
@@ -65,8 +69,26 @@ def read_file(path: Path, name: str) -> tuple[Tensors, dict[str, Any]]:
             f"{name} has no tensors at its top level, or under {', '.join(WRAPPERS)}; its "
             f"entries are {list(stored)[:12]}; save the state dict that you mean on its own"
         )
-    namespaces = [vars(v) for v in stored.values() if isinstance(v, argparse.Namespace)]
-    return tensors, namespaces[0] if namespaces else {}
+    if is_safetensors:
+        with safe_open(path, "pt") as file:
+            return tensors, file.metadata() or {}
+    beside = dict(stored)
+    for key, value in reversed(stored.items()):
+        if isinstance(value, argparse.Namespace) or (key in SETTINGS and isinstance(value, dict)):
+            beside |= value if isinstance(value, dict) else vars(value)
+    return tensors, beside | {OWN_KEY: getattr(state, "_metadata", {}).get(OWN_KEY)}
+
+
+def stated_normalisation(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the `mean` and `std` among a file's training arguments, from 0 to 1, if both are."""
+    try:
+        values = (torch.as_tensor(arguments[name], dtype=torch.float64) for name in ("mean", "std"))
+        both = torch.stack([one.flatten().expand(3) for one in values])
+    except (KeyError, RuntimeError, TypeError, ValueError):
+        return {}
+    both /= 255 if both.max() > 1 else 1
+    is_sound = both.min() >= 0 and both.max() <= 1 and both[1].all()
+    return dict(zip(("mean", "std"), map(tuple, both.tolist()), strict=True)) if is_sound else {}
 
 
 def download(url: str) -> Path:
@@ -107,6 +129,8 @@ def fetch(url: str, path: Path) -> None:
             if reply.length:
                 raise OSError(f"the connection closed {reply.length} bytes early")
     except OSError as error:
-        raise UserError(f"cannot download {without_secrets(url)}: {error}") from None
+        raise UserError(
+            f"cannot download {without_secrets(url)} to {path.parent}: {error}"
+        ) from None
     except (ValueError, http.client.HTTPException) as error:  # their messages quote the URL
         raise UserError(f"cannot download {without_secrets(url)}: {type(error).__name__}") from None
