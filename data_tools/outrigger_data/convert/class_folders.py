@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from outrigger_data.convert.label_values import name_classes
 from outrigger_data.convert.pipeline import Conversion
-from outrigger_data.convert.splits import split_in
+from outrigger_data.convert.splits import split_in, split_of
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.shards.index import NO_LABEL
@@ -38,7 +38,8 @@ def read_class_folders(
 
 def _class_folders(levels: dict[str, list[tuple[int, str]]], has_splits: bool) -> dict[str, str]:
     """Take the outermost folder that is no split, and that does not hold all of the others."""
-    if has_splits:
+    named = sum(bool(split_of(folder.split("/"))) for folder in levels)
+    if has_splits and 2 * named > len(levels):  # else file names give them, and `train` is a class
         levels = {folder: _without_split(own) for folder, own in levels.items()}
     levels = {f: own for f, own in levels.items() if own and not _UNLABELLED.fullmatch(own[0][1])}
     while len({own[0] for own in levels.values()}) == 1:

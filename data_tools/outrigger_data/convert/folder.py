@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -36,6 +37,9 @@ class _Paths(Sequence[str]):
 
     def __len__(self) -> int:
         return len(self._ends) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        return (os.fsdecode(bytes(self._text[start:end])) for start, end in pairwise(self._ends))
 
     def __getitem__(self, number: Any) -> Any:
         return os.fsdecode(bytes(self._text[self._ends[number] : self._ends[number + 1]]))

@@ -17,7 +17,7 @@ from outrigger_data.convert.splits import (
     OTHER,
     chosen_split,
     is_keyword,
-    shared_folders,
+    shared_levels,
     split_in,
     split_of,
     usual_name,
@@ -103,11 +103,11 @@ def _files(source: Path, split: str | None, job: Conversion) -> list[Path]:
     ]
     if not paths:
         raise UserError(f"found no .parquet file under {source}; check the path")
-    start = shared_folders(path.as_posix() for path in paths)
+    start = shared_levels(path.parent.as_posix() for path in paths)
     named = [_split(path.parts[start:-1], path.stem) for path in paths]
     splits = [name or (OTHER if "train" in named else "train") for name in named]
     if set(named) == {None}:  # a lone split's folder is common to all
-        splits = [split_of(reversed(paths[0].parts[:start])) or "train"] * len(paths)
+        splits = [split_of(reversed(paths[0].parent.parts[:start])) or "train"] * len(paths)
     chosen = chosen_split(splits, split, source, job) or range(len(paths))
     # Each configuration of a hub's data set has a folder with splits of its own.
     configurations = {

@@ -7,7 +7,6 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 from outrigger_data.convert.pipeline import Conversion
 from outrigger_data.errors import UserError, some
@@ -26,7 +25,8 @@ _KEYWORDS = {
     }.items()
     for keyword in keywords.split()
 }
-_GAP = re.compile(r"[-._ 0-9=]+")  # = is for Hive's split=train
+_IN_WORD = "[^-._ 0-9=]"  # = is for Hive's split=train
+_KEYWORD = re.compile(f"(?<!{_IN_WORD})({'|'.join(_KEYWORDS)})(?!{_IN_WORD})")
 
 
 def is_keyword(name: str) -> bool:
@@ -37,10 +37,9 @@ def usual_name(split: str) -> str:
     return _KEYWORDS.get(class_key(split), split)
 
 
-@lru_cache(1 << 12)
 def split_in(name: str) -> str | None:
     """Return the split that one folder's or file's name stands for."""
-    found = {_KEYWORDS[word] for word in _GAP.split(name.lower()) if word in _KEYWORDS}
+    found = {_KEYWORDS[word] for word in _KEYWORD.findall(name.lower())}
     return found.pop() if len(found) == 1 else None
 
 
@@ -48,10 +47,10 @@ def split_of(names: Iterable[str]) -> str | None:
     return next(filter(None, map(split_in, names)), None)
 
 
-def shared_folders(paths: Iterable[str]) -> int:
-    """Return how many leading folders all paths have in common."""
-    folders = {posixpath.dirname(path) for path in paths}
-    return len(posixpath.commonprefix([folder.split("/") if folder else [] for folder in folders]))
+def shared_levels(folders: Iterable[str]) -> int:
+    """Return how many leading names all of the folders' paths have in common."""
+    shared = posixpath.commonpath(list(folders))
+    return shared.count("/") + 1 if shared else 0
 
 
 def splits_of_images(paths: Sequence[str]) -> list[str] | None:
@@ -60,11 +59,15 @@ def splits_of_images(paths: Sequence[str]) -> list[str] | None:
     Classes are also called `train` or `test_tube`. So it takes two splits, which either hold
     most of the images or are folders with a keyword for their whole name.
     """
-    start = shared_folders(paths)
-    folders = {name for path in paths for name in path.split("/")[start:-1]}
-    plain = len({usual_name(name) for name in folders if is_keyword(name)}) > 1
-    for part, evident in ((slice(start, -1), plain), (slice(-1, None), False)):
-        splits = [split_of(path.split("/")[part]) or OTHER for path in paths]
+    folders = {path.rpartition("/")[0] for path in paths}
+    start = shared_levels(folders)
+    names = {folder: folder.split("/")[start:] for folder in folders}
+    plain = len({usual_name(x) for own in names.values() for x in own if is_keyword(x)}) > 1
+    for part, split_for, evident in (
+        (0, {folder: split_of(own) for folder, own in names.items()}.get, plain),
+        (2, split_in, False),
+    ):
+        splits = [split_for(path.rpartition("/")[part]) or OTHER for path in paths]
         if len({*splits} - {OTHER}) > 1 and (evident or 2 * splits.count(OTHER) < len(paths)):
             return splits
     return None

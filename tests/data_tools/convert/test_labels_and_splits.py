@@ -181,6 +181,7 @@ def test_a_folders_splits_stay_apart_and_are_no_classes(tmp_path, form):
     ("names", "expected"),
     [
         ("bus/a car/a tank/a test_tube/a train/a", "bus car tank test_tube train"),
+        ("bus/test_1 bus/train_1 train/train_1", "bus train"),
         ("invalid/a valid/a", "invalid valid"),
         ("logo train/cat/a train/dog/a unlabeled/a", "- cat dog -"),
         ("cat/images/a dog/images/a", "cat dog"),
