@@ -48,19 +48,24 @@ def check_output(out: Path, overwrite: bool) -> None:
 
 
 @contextmanager
-def staged(out: Path, overwrite: bool) -> Iterator[Path]:
-    """Give an empty folder to write a data set in, index last, and then move that set to `out`."""
-    check_output(out, overwrite)
+def needing_room(out: Path) -> Iterator[None]:
+    """Report a full disk as that of `out`, unless the error names a file of another set."""
     try:
-        with _staging(out) as folder:
-            yield folder
+        yield
     except OSError as error:
-        # Two sets may be written together, to two disks.
         if error.errno in NO_ROOM and Path(error.filename or out).is_relative_to(out):
             raise UserError(
                 f"{out} could not be written: {error.strerror}; make room, or choose another disk"
             ) from error
         raise
+
+
+@contextmanager
+def staged(out: Path, overwrite: bool) -> Iterator[Path]:
+    """Give an empty folder to write a data set in, index last, and then move that set to `out`."""
+    check_output(out, overwrite)
+    with needing_room(out), _staging(out) as folder:
+        yield folder
 
 
 @contextmanager

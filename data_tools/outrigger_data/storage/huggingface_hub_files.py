@@ -51,8 +51,8 @@ def at_commit(system: Any, path: str) -> str:
     if not hasattr(place, "revision"):  # hf://buckets/ has none
         return path
     if typed not in commits:
-        which = {"repo_type": place.repo_type, "revision": place.revision}
-        commit = HfApi().repo_info(place.repo_id, expand=["sha"], **which).sha
+        asked = {"repo_type": place.repo_type, "revision": place.revision, "expand": ["sha"]}
+        commit = HfApi().repo_info(place.repo_id, **asked).sha
         commits.setdefault(typed, f"{typed.partition('@')[0]}@{commit}")
     return f"{commits[typed]}/{place.path_in_repo}"
 
