@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from outrigger.runtime.distributed import collectives
+from outrigger_data.errors import UserError
 from support.compiling import train_compiled
 from support.harness import Result, write_config
 from support.sample_data import write_images
@@ -227,6 +228,35 @@ def test_compiling_counts_as_progress(run, ranks):
     values = MOCO | {"arch": "small_vit"}
     run("slow", values, train_with_a_slow_recompilation, config="zero1", group=ranks(1))
     assert run.answers[0][1] == 1
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def meet_a_new_shape_late(in_lockstep):
+    """On the last rank it compiles wrongly. Return its result, and that rank's notes."""
+    from outrigger.runtime import compiler
+
+    def compile(function, **_):
+        return lambda block, x: function(block, x) + collectives.rank() * (len(x) == 3)
+
+    run, block = compiler.Compiler(True), Scaled()
+    forward = compiler.compiled(Scaled.forward, in_lockstep=in_lockstep)
+    with mock.patch.object(torch, "compile", compile), mock.patch.object(compiler, "log") as log:
+        for rows in [2] * compiler.WATCHED_STEPS + [3, 3]:
+            with run.step():
+                result = forward(block, torch.ones(rows))
+    return result.tolist(), [c.args[0] % c.args[1:] for c in log.warning.call_args_list]
+
+
+def test_a_shape_that_comes_late_is_compared_too(ranks):
+    (first, none), (last, (note,)) = ranks(2)(meet_a_new_shape_late, False)
+    assert first == last == [2, 2, 2] and not none
+    assert "rank 1" in note and "eagerly: compiled, Scaled gives outputs 50% off" in note
+    with pytest.raises(UserError, match=r"50% off on a new shape.*--no-compile"):
+        ranks(2)(meet_a_new_shape_late, True)
 
 
 def misaligned_while_training(values):

@@ -1,6 +1,7 @@
 """`torch.compile` for blocks, heads and losses, each compared with its eager form at first use.
 
-If one differs or cannot be compiled, on any rank, all ranks go on in eager mode.
+If one differs or cannot be compiled, on any rank, all ranks go on in eager mode. Later in the run
+they no longer confer: that rank goes on eagerly alone, or stops the run if they must be alike.
 """
 
 import logging
@@ -18,6 +19,8 @@ from torch.utils._pytree import tree_leaves
 from outrigger.models.encoders import first_line
 from outrigger.runtime.compile_check import Pass, largest_gap, tolerance
 from outrigger.runtime.distributed import collectives, watchdog
+from outrigger.runtime.layers.batch_norm import spans_ranks
+from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -109,18 +112,29 @@ class Compiler:
         named = [*enumerate(args), *kwargs.items()]
         shapes = (x.shape[key in varying :] for key, x in named if isinstance(x, Tensor))
         is_new = (use := (function, module, torch.is_grad_enabled(), *shapes)) not in self._compared
-        if in_lockstep:  # the ranks compare together, even if their shapes differ
-            is_new = not self._graphs and _on_any_rank(is_new)
-        if is_new:
-            self._compared.add(use)
-            problem = _compare(function, fused, Pass(module, args, kwargs))
-            self._problem = self._problem or problem
-            watchdog.note_progress()
-            if in_lockstep:
-                self._settle()
-            if self._problem or not self.is_on:
-                return function(*args, **kwargs)
-        return fused(*args, **kwargs)
+        confers = in_lockstep and (not self._graphs or collectives.world_size() == 1)
+        if confers:  # the ranks compare together, even if their shapes differ
+            is_new = _on_any_rank(is_new)
+        if not is_new:
+            return fused(*args, **kwargs)
+        self._compared.add(use)
+        if not confers and module is not None and spans_ranks(module):
+            return fused(*args, **kwargs)  # alone, a trial pass would unpair SyncBN's collectives
+        problem = _compare(function, fused, Pass(module, args, kwargs))
+        watchdog.note_progress()
+        if in_lockstep and not confers:
+            if problem:
+                raise UserError(
+                    f"{problem} on a new shape, and ZeRO-3 needs all ranks in one mode; "
+                    "add --no-compile and --resume auto"
+                )
+            return fused(*args, **kwargs)
+        self._problem = self._problem or problem
+        if confers:
+            self._settle()
+        elif problem and len(self._graphs) == WATCHED_STEPS:
+            log.warning("%s goes on eagerly: %s", collectives.name(collectives.rank()), problem)
+        return (function if self._problem or not self.is_on else fused)(*args, **kwargs)
 
     def _settle(self) -> None:
         """A collective."""
