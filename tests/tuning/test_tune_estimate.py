@@ -36,17 +36,17 @@ def by_stage(answer, part):
     return [one["bytes"][part] for one in answer["estimates"] if not one["offload"]]
 
 
-def test_the_teacher_is_sharded_and_then_moved_only_where_nothing_else_fits(estimate):
-    flags = "-a resnet18 --cropsize 32 -b 64 --ranks 4 --precision bf16 --device cpu"
+def test_the_teacher_is_moved_to_the_host_only_where_nothing_else_fits(estimate):
+    flags = "-a resnet18 --cropsize 32 -b 64 --ranks 4 --precision bf16 --device cuda"
     whole, sharded = (estimate(f"{flags} --teacher-placement {p}") for p in ("device", "sharded"))
     assert by_stage(sharded, "teacher")[0] / by_stage(whole, "teacher")[0] == pytest.approx(
         0.5, abs=0.01
     )
     assert estimate(f"{flags} --memory 20GB")["teacher_placement"] == "device"
-    needed = estimate(f"{flags} --teacher-placement device --memory 100MB")["text"]
-    least = float(re.search(r"needs ([\d.]+) GB", needed)[1])
-    tight = estimate(f"{flags} --memory {round(1000 * least) - 15}MB --output a.json")
-    assert "--teacher-placement sharded" in tight["command"]
+    needed = estimate(f"{flags} --teacher-placement device --memory 10MB")["text"]
+    least = int(re.search(r"needs (\d+) MB", needed)[1])
+    tight = estimate(f"{flags} --memory {least - 5}MB --output a.json")
+    assert "--teacher-placement host" in tight["command"]
 
 
 def held_and_predicted(benchmarks, values, folder):
@@ -90,7 +90,7 @@ def test_a_vit_huge_on_64_gpus_is_planned_quickly_and_without_its_weights(estima
         "weights": [2, 2, 2, 2 * divided],
         "gradients": [2, 2, 2 * divided, 2 * divided],
         "optimizer": [12, *[12 * divided] * 3],
-        "teacher": [6] * 4,
+        "teacher": [6, *[2 + 4 * divided] * 3],
     }.items():
         assert [count / weights for count in by_stage(answer, part)] == pytest.approx(each, 0.1)
     offloading = [one["bytes"] for one in answer["estimates"] if one["offload"]]

@@ -63,12 +63,12 @@ def make_plan(settings: Settings, hardware: Hardware, budget: int | None) -> Pla
 def _with_a_teacher_that_fits(
     model: MemoryModel, found: list[Candidate], budget: int
 ) -> MemoryModel:
-    """Each further placement costs time, so it is taken only where nothing fits without it."""
+    """The host costs time, so it is taken only if nothing else fits. ZeRO shards the EMA anyway."""
     settings = model.settings
     is_open = not settings.was_given("teacher_placement") and not is_taken(
         type(settings), "teacher_placement"
     )
-    for where in ("device", "sharded", "host") if is_open else ():
+    for where in ("device", "host") if is_open else ():
         other = replace(model, settings=settings.model_copy(update={"teacher_placement": where}))
         if any(other.estimate(candidate).peak <= other.allowed(budget) for candidate in found):
             return other
