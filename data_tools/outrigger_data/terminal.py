@@ -74,8 +74,8 @@ class TerminalObserver(Observer):
 
 
 @contextmanager
-def narrating() -> Iterator[None]:
-    """Show on standard error what is logged while data is opened."""
+def narrating(log: logging.Logger = log) -> Iterator[None]:
+    """Show on standard error what is logged: by default, while data is opened."""
     handler, level = logging.StreamHandler(), log.level
     handler.setFormatter(_Labelled())
     log.addHandler(handler)

@@ -4,3 +4,11 @@ method: semcl
 arch: resnet50
 output_stride: 16
 moco_m_cos: true
+batch_size: 64
+iters: 30000
+lr: 1.5e-4
+weight_decay: 0.1
+decay_norm_bias: true
+head_lr_scale: 1
+freeze_encoder_steps: 0
+freeze_bn: false

@@ -87,6 +87,63 @@ def test_the_method_trains_alike_on_one_rank_and_on_two_under_zero_3(folder):
     assert "byol_tau: 0.99\n" in (folder / "runs/byol/config.yaml").read_text()
 
 
+EDITS = [
+    ("little_net.py", "nn.SiLU()", "nn.GELU()", "little_net computes other features"),
+    ("byol.py", "nn.ReLU()", "nn.Tanh()", "in its networks"),
+    ("byol.py", "(2 - 2 *", "(2 - 3 *", "in its loss"),
+    ("byol.py", "momentum=0.9", "momentum=0.8", "in its schedule of momentum"),
+    ("byol.py", "grey_p=0.2", "grey_p=0.5", "in its view 1, view 2"),
+    ("speckle.py", "16, scale=1 / 16", "4, scale=1 / 4", "in its augmentation speckle"),
+]
+
+
+def resume_with_edited_plugins():
+    from timm.models import _registry
+
+    from outrigger.data.plugin_augmentations import AUGMENTATIONS
+    from outrigger.methods.registry import METHODS
+    from support.small_runs import train_unchanged
+
+    def run(step, **more):
+        for registry, name in ((METHODS, "byol"), (AUGMENTATIONS, "speckle")):
+            registry.pop(name, None)
+        _registry._model_entrypoints.pop("little_net", None)
+        for file in ("little_net.py", "byol.py", "speckle.py"):
+            runpy.run_path(file)
+        values = {"method": "byol", "arch": "little_net", "augment": "speckle", "cropsize": 16}
+        values |= {"batch_size": 6, "iters": 4, "workers": 0, "precision": "fp32", "data": "shards"}
+        train_unchanged(values | {"output_dir": "run", "resume": "auto", "stop_after": step} | more)
+
+    run(1)
+    for name, old, new, message in EDITS:
+        text = Path(name).read_text()
+        Path(name).write_text(text.replace(old, new))
+        with pytest.raises(UserError, match=f"{message}.*--allow-change plugin"):
+            run(2)
+        if name == "little_net.py":
+            with pytest.raises(UserError, match=message):
+                outrigger.load("run")
+        Path(name).write_text(text)
+    encoder = Path("little_net.py")
+    encoder.write_text(encoder.read_text().replace("layers", "stack") + "# tidied\n")
+    run(2)
+    encoder.write_text(encoder.read_text().replace("SiLU", "Tanh"))
+    run(3, allow_change="plugin")
+    run(4)
+    outrigger.load("run")
+
+
+def as_a_rank(work):
+    from outrigger.runtime.distributed import job
+
+    assert job.run_rank(work, "cpu") == 0
+
+
+def test_an_edit_to_a_plugin_is_refused_only_if_it_changes_a_result(folder):
+    in_fresh_process(folder, on_hosts(1), as_a_rank, resume_with_edited_plugins)
+    assert Result.read(folder / "run").column("step") == [1, 2, 3, 4]
+
+
 def note_what_the_script_launches():
     from outrigger.runtime.distributed import launcher
 

@@ -131,6 +131,8 @@ def test_a_set_with_no_sound_sample_is_refused(ranks, tmp_path):
 def test_classes_are_matched_by_name_and_not_by_number(ranks, tmp_path):
     train = write_set(tmp_path / "train", 31)
     val = write_set(tmp_path / "val", 7, ("blue", "red"), seed=1)
+    index = val / "index.json"
+    index.write_text(index.read_text().replace('"red"', '"Red"'))
     assert [accuracy.top1 for accuracy in ranks(2)(score_sets, train, val)] == [100, 100]
 
 

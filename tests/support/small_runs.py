@@ -46,11 +46,15 @@ def register_models():
         shape["img_size"] = 32
         return swin_transformer._create_swin_transformer("small_swin", False, **shape | options)
 
+    def small_dinov2(pretrained=False, **options):
+        shape = {"embed_dim": 32, "depth": 2, "num_heads": 2, "dynamic_img_size": True}
+        return vision_transformer.vit_small_patch14_dinov2(pretrained, **shape | options)
+
     def small_dinov3(pretrained=False, **options):
         shape = {"embed_dim": 32, "depth": 2, "num_heads": 2, "init_values": 0.5}
         return eva.vit_small_patch16_dinov3(pretrained, **shape | options)
 
-    for model in (small_resnet, small_vit, small_swin, small_dinov3):
+    for model in (small_resnet, small_vit, small_swin, small_dinov2, small_dinov3):
         if not is_model(model.__name__):
             register_model(model)
 

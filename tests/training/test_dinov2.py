@@ -137,15 +137,11 @@ def test_the_teacher_is_what_is_scored_exported_and_continued(run, ranks, data, 
     )
 
 
-def test_a_score_below_that_of_the_start_is_reported_even_after_a_resume(
-    run, ranks, data, tmp_path
-):
-    log, scores = tmp_path / "run/train.log", tmp_path / "run/knn.jsonl"
-    run("run", ranks(1), val_data=data, stop_after=2, eval_every=2, teacher_momentum=1)
-    assert "of the starting weights" not in log.read_text()
-    scores.write_text('{"step": 0, "top1": 100.5}\n')
-    run("run", ranks(1), val_data=data, resume="auto", teacher_momentum=1)
-    assert "at step 4, below the 100.5% of the starting weights" in log.read_text()
+def test_a_sound_run_from_random_weights_is_not_told_that_it_has_collapsed(run, ranks, tmp_path):
+    """With LayerScale near zero, every image starts with the same class token."""
+    result = run("run", ranks(1), arch="small_dinov2", cropsize=28, iters=1000, stop_after=8)
+    assert max(result.column("spread")) < 0.02
+    assert "collapse" not in (tmp_path / "run/train.log").read_text()
 
 
 def settings_of(**values):
@@ -183,7 +179,7 @@ def test_the_tuner_traces_the_step_and_keeps_koleos_groups():
 
 @pytest.mark.parametrize(
     ("size", "local", "peak"),
-    [("small", 98, 4e-3), ("base", 98, 4e-3), ("large", 98, 2e-4 * 3**0.5)],
+    [("small", 98, 4e-3 * 2**0.5), ("base", 98, 4e-3 * 2**0.5), ("large", 98, 2e-4 * 3**0.5)],
 )
 def test_the_recipes_build(size, local, peak):
     recipe = ROOT / f"launch/recipes/dinov2_vit_{size}.yaml"

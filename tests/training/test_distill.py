@@ -124,11 +124,14 @@ def test_dense_knn_is_tracked_from_step_0_and_changes_nothing(run, ranks, folder
     run("scored", ranks(2), "zero3", stop_after=2, **watched)
     scores = [json.loads(line) for line in (scored / "knn.jsonl").read_text().splitlines()]
     assert [one["step"] for one in scores] == [0, 2] and 30 < scores[0]["miou"] != scores[1]["miou"]
-    (scored / "knn.jsonl").write_text('{"step": 0, "miou": 100.5}\n')
+    lines = (scored / "verdicts.jsonl").read_text()
+    (scored / "verdicts.jsonl").write_text(lines.replace(str(scores[0]["miou"]), "100.5"))
     assert_identical(run("scored", ranks(2), "zero3", resume="auto", **watched), plain)
     log = (scored / "train.log").read_text()
     assert "6 images against 30 of the training data" in log
-    assert "at step 4, below the 100.5% of the starting weights" in log and "--freeze-bn" in log
+    assert (
+        "step 4 than at its start: dense kNN mIoU went from 100.5%" in log and "--freeze-bn" in log
+    )
 
 
 def test_the_tuner_traces_the_step(folder):

@@ -177,7 +177,9 @@ def test_a_finished_run_goes_on_with_an_allowed_change_which_is_recorded(run, tm
 
 
 def train_with_scores(values, scores):
-    with mock.patch("outrigger.training.run.KnnMonitor.score", side_effect=scores):
+    with mock.patch(
+        "outrigger.training.monitoring.knn_monitor.KnnMonitor.score", side_effect=scores
+    ):
         train(values)
 
 
@@ -189,7 +191,7 @@ def test_the_best_checkpoint_outlives_pruning_and_a_resume_and_can_be_picked(ran
         "precision": "fp32",
     }
     values |= {"keep": 1, "eval_every": 1, "save_every": 5, "resume": "auto"}
-    ranks(2)(train_with_scores, values | {"stop_after": 4}, [90, 10, 30, math.nan, 20])
+    ranks(2)(train_with_scores, values | {"stop_after": 4}, [9, 10, 30, math.nan, 20])
     ranks(1)(train_with_scores, values, [25, 30])
     assert [path.name for path in checkpoint_folders(folder)] == ["step-2", "step-6"]
     best = outrigger.export(folder, tmp_path / "best", best=True)

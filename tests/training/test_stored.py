@@ -150,3 +150,11 @@ def test_a_stored_run_that_has_lost_its_checkpoints_does_not_start_again(ranks, 
     shutil.rmtree(stored / "run/checkpoints")
     with pytest.raises(UserError, match="has no checkpoint left"):
         resume(ranks, stored)
+
+
+def test_a_checkpoint_that_is_saved_now_shows_an_edit(ranks, stored):
+    resume(ranks, stored, stop_after=2)
+    file = stored / "run/checkpoints/step-2/checkpoint.json"
+    file.write_text(file.read_text().replace('"updates": 2', '"updates": 1'))
+    with pytest.raises(UserError, match="has changed since it was written"):
+        load_model(str(file.parent))

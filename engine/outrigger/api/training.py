@@ -81,7 +81,8 @@ def check_before_start(settings: Settings, ranks: int | None) -> int:
     count = (
         int(os.environ["WORLD_SIZE"]) if is_rank else launcher.count_ranks(settings.device, ranks)
     )
-    check_file(settings, count)
+    if settings.was_given("batch_size") or not settings.starting_weights:  # else they choose it
+        check_file(settings, count)
     return count
 
 

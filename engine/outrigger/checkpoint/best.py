@@ -10,6 +10,7 @@ from outrigger_data.errors import UserError
 from outrigger_data.paths import with_home
 
 BEST = "best.json"
+KNN = "knn.jsonl"
 VERSION = 1
 
 
@@ -20,6 +21,8 @@ class Best:
     score: float
     val_data: str
     """Its fingerprint. Scores on other data cannot be compared."""
+    start: float | None = None
+    """The score of the starting weights on that data, if it is known."""
 
     def path(self, run: Path) -> Path:
         return run / "checkpoints" / f"step-{self.step}"
@@ -33,9 +36,17 @@ def read_best(run: Path) -> Best | None:
         stored = json.loads((run / BEST).read_bytes())
         if stored["version"] > VERSION:
             raise UserError(f"{run / BEST} was written by a later release; upgrade Outrigger")
-        return Best(
-            int(stored["step"]), stored["metric"], float(stored["score"]), stored["val_data"]
-        )
+        step, metric, score = int(stored["step"]), stored["metric"], float(stored["score"])
+        start = stored["start"] if "start" in stored else _logged_start(run, metric)
+        return Best(step, metric, score, stored["val_data"], start and float(start))
+    return None
+
+
+def _logged_start(run: Path, metric: str) -> float | None:
+    """The first files of this version do not repeat it."""
+    with suppress(OSError, ValueError, KeyError), (run / KNN).open("rb") as lines:
+        first = json.loads(lines.readline())
+        return first[metric] if first["step"] == 0 else None
     return None
 
 
@@ -44,6 +55,11 @@ def best_checkpoint(model: str) -> str:
     if (best := read_best(run := with_home(model))) is None:
         raise UserError(
             f"--best needs a run folder that was scored with --val-data, unlike {model}"
+        )
+    if best.start and best.score < best.start:
+        raise UserError(
+            f"no checkpoint of {model} beats its starting weights, which scored {best.start:.1f}% "
+            f"against {best.score:.1f}% at step {best.step}; use those, or leave --best out"
         )
     if not best.path(run).is_dir():
         raise UserError(f"the best checkpoint, {best.path(run)}, is gone; leave --best out")

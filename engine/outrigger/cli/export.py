@@ -7,10 +7,12 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from outrigger.api.models import Format, export
+from outrigger.checkpoint import verdicts
 from outrigger.cli.parser import Parser
 from outrigger.settings.value_types import Deviation, Mean
 from outrigger_data import flag_types
 from outrigger_data.escaping import escaped
+from outrigger_data.terminal import narrating
 
 
 def add_model_arguments(parser: Parser) -> None:
@@ -89,7 +91,8 @@ def main(argv: list[str]) -> None:
         "--overwrite", action=BooleanOptionalAction, default=False, help="replace an earlier export"
     )
     args = parser.parse_args(argv)
-    out = export(**vars(args))
+    with narrating(verdicts.log):
+        out = export(**vars(args))
     if not out.is_dir():
         use = ", a state dict without the classifier" * (out.suffix != ".onnx")
     elif args.format in (None, "timm") and ".eps = " not in (out / "README.md").read_text("utf-8"):

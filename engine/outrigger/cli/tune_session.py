@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from outrigger.cli.tune_flags import Request
-from outrigger.methods.implied_architecture import with_implied_arch
+from outrigger.methods.adapting import with_chosen_defaults
 from outrigger.runtime.distributed.stop_requests import handling_signals
 from outrigger.settings.deepspeed_files import has_credentials
 from outrigger.tuning import advice, report
@@ -26,7 +26,7 @@ def tune(request: Request, facts: dict[str, Any]) -> None:
     measures = not options.estimate_only
     hardware = find_hardware(options.ranks, options.hostfile, request.settings.device, measures)
     budget = options.memory or (hardware.usual_budget() if measures else None)
-    plan = make_plan(with_implied_arch(request.settings), hardware, budget)
+    plan = make_plan(with_chosen_defaults(request.settings), hardware, budget)
     if (place := plan.settings.shared("teacher_placement")) != request.settings.shared(
         "teacher_placement"
     ):

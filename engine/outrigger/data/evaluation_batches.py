@@ -47,12 +47,13 @@ class CentreCrop:
 
 @dataclass(frozen=True)
 class RandomCrop:
-    """torchvision's `RandomResizedCrop(size)`, then a flip with p 0.5."""
+    """By default torchvision's `RandomResizedCrop(size)`, then a flip with p 0.5."""
 
     size: int
+    view: View | None = None
 
     def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
-        return render([encoded], [View(self.size, (0.08, 1))], seed)[0]
+        return render([encoded], [self.view or View(self.size, (0.08, 1))], seed)[0]
 
 
 @dataclass(frozen=True)

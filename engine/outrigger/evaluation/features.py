@@ -17,6 +17,7 @@ from outrigger.data.evaluation_batches import CentreCrop, CropReader, Crops, Req
 from outrigger.evaluation.labels import read_labels
 from outrigger.runtime.distributed import collectives
 from outrigger_data.errors import UserError
+from outrigger_data.shards.class_matching import class_key
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +50,8 @@ class Features:
 
     def numbered_as(self, classes: Sequence[str]) -> "Features":
         """The same samples, with each label the place of its name in `classes`."""
-        numbers = {name: number for number, name in enumerate(classes)}
-        renumbered = torch.tensor([numbers.get(name, -1) for name in self.classes])
+        numbers = {class_key(name): number for number, name in enumerate(classes)}
+        renumbered = torch.tensor([numbers.get(class_key(name), -1) for name in self.classes])
         return replace(self, labels=renumbered[self.labels], classes=classes)
 
     def everyones(self) -> tuple[Tensor, Tensor]:

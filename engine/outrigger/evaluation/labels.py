@@ -74,7 +74,8 @@ def match_classes(train: Dataset, val: Dataset) -> list[str]:
     """Return the training set's classes. Raises unless they can score every validation sample."""
     known = set(labelled_classes(train, "--train-data"))
     warn_of_mismatches([*train.sets, *val.sets])
-    if missing := [name for name in labelled_classes(val, "--val-data") if name not in known]:
+    keys, wanted = set(map(class_key, known)), labelled_classes(val, "--val-data")
+    if missing := [name for name in wanted if class_key(name) not in keys]:
         raise UserError(
             f"{val} has classes with no sample in {train}: "
             f"{_listing(missing)}. Classes are matched by name, and the training set has "

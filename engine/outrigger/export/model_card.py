@@ -3,6 +3,7 @@
 from pathlib import PurePath
 from typing import Any
 
+from outrigger.checkpoint.verdicts import in_words
 from outrigger.methods.recipes import as_yaml
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import HUB_NAME
@@ -48,6 +49,7 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
         "| | |",
         "|---|---|",
         f"| Source | {source} |",
+        *([f"| Verdict | {in_words(provenance['verdict'])} |"] if "verdict" in provenance else []),
         f"| Input | RGB in [0, 1], {spec.cropsize} × {spec.cropsize} px |",
         *([f"| Deep images | {Scaling.from_dict(spec.scaling)} |"] if spec.scaling else []),
         f"| Mean | {list(spec.mean)} |",

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from outrigger.checkpoint.verdicts import announce
 from outrigger.export import onnx_format, timm_format, torchvision_format, transformers_format
 from outrigger.export.model_card import model_card, shareable
 from outrigger.models.architectures import (
@@ -104,6 +105,8 @@ def export(
     call = library_call(encoder, format)
     provenance = {"source": weights.kind, "teacher": encoder.is_teacher}
     provenance |= shareable(weights.provenance)
+    if verdict := weights.provenance.get("verdict"):
+        announce(verdict)
     config = describe(encoder, call, format, provenance)
     del weights
 

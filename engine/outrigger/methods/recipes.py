@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 
-from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
+from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings, open_methods
 from outrigger.settings.deepspeed_files import defaults_from, read_config
 from outrigger.settings.definitions import Settings, declared, flag, overridden
 from outrigger.settings.shipped_files import shipped_recipes
@@ -46,8 +46,11 @@ def _checked(
     recipe: Path | None,
     from_file: dict[str, Any],
 ) -> Settings:
-    values = {"method": DEFAULT_METHOD, **overridden(from_recipe, flags), **from_file}
-    method = values["method"] = str(values["method"]).lower()
+    values, method = overridden(from_recipe, flags) | from_file, DEFAULT_METHOD
+    if "method" in values:
+        method = values["method"] = str(values["method"]).lower()
+    elif values.get("pretrained") not in (None, "none"):  # until the weights have been read
+        method = next(iter(open_methods(values)), method)
     if method not in method_settings():
         raise UserError(
             f"--method {method} is not one of {', '.join(method_settings())}, or of a --plugin"

@@ -87,11 +87,15 @@ class Seed(Method[SeedSettings]):
         return (whole, *[patch] * PATCHES) if settings.small_patches else (whole,)
 
     def rates(self, step: int, length: Length) -> Rates:
-        settings, epoch = self.settings, step // length.steps_per_epoch
+        settings = self.settings
+        epoch: float = step // length.steps_per_epoch
+        first, progress = settings.lr, epoch / math.ceil(length.epochs)
+        if settings.smooth_lr:
+            first, progress, epoch = 0.0, step / length.steps, step / length.steps_per_epoch
         if epoch < settings.warmup_epochs:
-            lr = settings.lr + (settings.scaled_lr - settings.lr) * epoch / settings.warmup_epochs
+            lr = first + (settings.scaled_lr - first) * epoch / settings.warmup_epochs
         elif settings.cos:
-            lr = half_cosine(settings.scaled_lr, 0.0, epoch / math.ceil(length.epochs))
+            lr = half_cosine(settings.scaled_lr, 0.0, progress)
         else:
             lr = settings.scaled_lr * 0.1 ** sum(epoch >= drop for drop in settings.schedule)
         return Rates(lr, settings.momentum)

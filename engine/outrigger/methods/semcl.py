@@ -18,20 +18,6 @@ from outrigger.settings.methods.semcl import SemCLSettings
 POSITIVES = (1, 2, 0, 4, 5, 3)
 """For each view, the next one of its own side."""
 
-PRETRAINED = {
-    "resnet50": "https://dl.fbaipublicfiles.com/moco-v3/r-50-1000ep/r-50-1000ep.pth.tar",
-    "resnet101": "resnet101.a1h_in1k",
-    **{
-        f"swin_{size}": f"swin_{size}_patch4_window7_224.ms_in22k"
-        for size in ("tiny", "small", "base", "large")
-    },
-}
-
-
-def default_pretrained(arch: str) -> str | None:
-    """Return the weights that SemCL starts `arch` from, if it has any."""
-    return PRETRAINED.get(arch.removeprefix("torchvision:").removesuffix("_patch4_window7_224"))
-
 
 @compiled
 def paired_loss(queries: Tensor, keys: Tensor, temperature: float) -> Tensor:
@@ -51,7 +37,7 @@ class SemCL(MomentumContrast[SemCLSettings]):
 
     @classmethod
     def build(cls, settings: SemCLSettings) -> Self:
-        source = settings.pretrained or default_pretrained(settings.arch)
+        source = settings.pretrained or settings.starting_weights
         return super().build(settings.model_copy(update={"pretrained": source}))
 
     @staticmethod

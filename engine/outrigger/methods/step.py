@@ -41,7 +41,7 @@ class Step:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Return the sum of every rank's `tensor`, without gradient."""
-        return _summed(tensor.detach())
+        return _summed(tensor.detach(), self._layout.ranks)
 
     def random(self, row: int | None = None) -> random.Random:
         """Return draws that depend on the seed, the step and a row of the batch, and nothing else.
@@ -80,21 +80,21 @@ class _GatherWithGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, ranks: int, own: slice) -> Tensor:
-        ctx.own = own
+        ctx.ranks, ctx.own = ranks, own
         return _from_all_ranks(tensor, ranks).flatten(0, 1).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _summed(gradient)[ctx.own], None, None
+        return _summed(gradient, ctx.ranks)[ctx.own], None, None
 
 
 # The tuner takes a step on tensors that have only a shape, and has no ranks.
 def _from_all_ranks(tensor: Tensor, ranks: int) -> Tensor:
     if tensor.is_meta:
         return tensor.new_empty((ranks, *tensor.shape))
-    return collectives.all_gather(tensor)
+    return collectives.all_gather(tensor) if ranks > 1 else tensor[None]
 
 
-def _summed(tensor: Tensor) -> Tensor:
+def _summed(tensor: Tensor, ranks: int) -> Tensor:
     copy = tensor.clone(memory_format=torch.contiguous_format)
-    return copy if copy.is_meta else collectives.all_sum(copy)
+    return copy if copy.is_meta or ranks == 1 else collectives.all_sum(copy)

@@ -49,6 +49,8 @@ class EncoderSpec:
     """The bands and range that made its training images 8-bit RGB."""
     transformers: dict[str, Any] | None = field(default=None, hash=False)
     """The config of the transformers model that it came from. It also sets LayerNorm's epsilon."""
+    signature: dict[str, Any] | None = field(default=None, hash=False, compare=False)
+    """What a plug-in's architecture computed from fixed weights, when it was trained."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON gives them back, so that a stored copy compares equal.
@@ -58,7 +60,7 @@ class EncoderSpec:
         return {
             k: list(v) if isinstance(v, tuple) else v
             for k, v in asdict(self).items()
-            if v or k not in ("scaling", "transformers")
+            if v or k not in ("scaling", "transformers", "signature")
         }
 
     @classmethod

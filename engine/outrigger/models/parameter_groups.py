@@ -9,6 +9,9 @@ from outrigger.models.blocks import block_numbers
 from outrigger.models.network import Network
 from outrigger.settings.definitions import Settings
 
+ENCODER = "encoder"
+"""The `schedule` of its parameters, with --freeze-encoder-steps."""
+
 
 @dataclass(frozen=True)
 class ParameterGroup:
@@ -35,11 +38,17 @@ def parameter_groups(
         depths = {f"encoder.{name}": blocks + 1 - number for name, number in numbers.items()}
         # What a network holds outside its encoder and heads, such as a mask token, is an input.
         depths |= {name: blocks + 1 for name, _ in student.named_parameters(recurse=False)}
+    # Equal groups share their kernels, so the encoder's is set apart only where it must be.
+    schedule = ENCODER if settings.shared("freeze_encoder_steps") else ""
+
+    def group(name: str, parameter: nn.Parameter) -> ParameterGroup:
+        decay_scale = float(decays_all or parameter.ndim > 1)
+        if "." in name and not name.startswith("encoder."):
+            return ParameterGroup(settings.shared("head_lr_scale"), decay_scale)
+        return ParameterGroup(decay ** depths.get(name, 0), decay_scale, schedule)
+
     return {
-        parameter: regroup(
-            name,
-            ParameterGroup(decay ** depths.get(name, 0), float(decays_all or parameter.ndim > 1)),
-        )
+        parameter: regroup(name, group(name, parameter))
         for name, parameter in student.named_parameters()
         if parameter.requires_grad
     }

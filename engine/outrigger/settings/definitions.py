@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PrivateAttr,
+    ValidationError,
     model_validator,
 )
 from pydantic_core import PydanticUndefined
@@ -34,6 +35,7 @@ from outrigger.settings.value_types import (
     Trackers,
     up_to,
 )
+from outrigger_data.errors import UserError
 from outrigger_data.limits import (
     LARGEST_BATCH,
     LARGEST_CROP,
@@ -97,12 +99,16 @@ SEVERAL_VALUES = {
 SAFE_TO_CHANGE = (
     *("epochs", "iters", "lr", "scale_lr", "warmup_epochs", "warmup_ratio", "cos", "schedule"),
     *("weight_decay", "weight_decay_end", "momentum", "clip_grad", "layer_decay", "drop_path"),
+    *("head_lr_scale", "freeze_encoder_steps"),
     *("moco_m", "moco_m_cos", "teacher_momentum", "freeze_last_layer_ratio"),
     *("moco_t", "temp", "distill_t", "teacher_temp", "teacher_temp_warmup_ratio", "koleo_weight"),
     *("sync_bn", "sync_bn_scope", "freeze_bn", "crop_min", "crop_object", "blur"),
     *(name for name in AUGMENTATION_SETTINGS if name != "cropwidth"),
 )
 """With `--allow-change`. None of them alters the sample order or a stored tensor's meaning."""
+
+PLUGIN = "plugin"
+"""For `--allow-change`: what a plug-in's code computes."""
 
 OPTIMIZER_DEFAULTS = {
     "lars": {"lr": 0.6, "weight_decay": 1e-6},
@@ -112,18 +118,35 @@ OPTIMIZER_DEFAULTS = {
 """They replace a method's own values when it runs with another optimizer than its own."""
 
 
+class AdaptingLr(NamedTuple):
+    """AdamW's peak learning rates in a run from pretrained weights, at a batch of 64."""
+
+    with_batch_norm: float = 5e-5
+    without_batch_norm: float = 1e-5
+    """Of the encoder. A transformer's or ConvNeXt's weights are smaller, and sooner ruined."""
+    new_heads: float = 1e-3
+    """Until they have learnt, the encoder is bent to suit their random weights."""
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
     defaults: ClassVar[dict[str, Any]] = {}
     """A method's values for the fields below that have no default."""
+    adapting: ClassVar[dict[str, Any]] = {"weight_decay_end": None, "decay_norm_bias": False}
+    """What replaces its defaults in a run from pretrained weights, besides the optimizer's values.
+
+    With none, a run keeps the method's optimizer too, and BatchNorm's statistics move.
+    """
+    adapting_lr: ClassVar[AdaptingLr] = AdaptingLr()
+    _chosen: dict[str, Any] = PrivateAttr(default_factory=dict)
     _from_optimizer: tuple[str, ...] = ()
     _given: frozenset[str] = frozenset()
     _model_args: dict[str, Any] = PrivateAttr(default_factory=dict)
     """What the starting weights say of the encoder's shape, beyond its name."""
 
-    method: str = setting("the pretraining method")
+    method: str = setting("the pretraining method; without it, --pretrained chooses")
     data: Data = setting(
         "data sets: folders, tars, globs or brace patterns; URLs; or pipe:COMMAND. "
         "The run trains on their union",
@@ -202,7 +225,8 @@ class Settings(BaseModel):
     )
     pretrained: Source | None = setting(
         "starting weights: a file, a URL, a timm name, a run, an export, or `none`; "
-        "with no value, the encoder's own timm weights",
+        "with no value, the encoder's own timm weights. The defaults are then those that adapt "
+        "them: AdamW at a low learning rate, with --freeze-bn",
         None,
         may_change=True,  # read only at the start of a run
     )
@@ -303,6 +327,8 @@ class Settings(BaseModel):
         gt=0,
         le=1,
     )
+    head_lr_scale: float = setting("the heads' learning rate, as a multiple of --lr", 1.0, ge=0)
+    freeze_encoder_steps: int = setting("only the heads learn in so many first steps", 0, ge=0)
     clip_grad: float = setting("clip the gradient to this norm; 0 for no clipping", 0.0, ge=0)
 
     device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(device_name)] = setting(
@@ -315,13 +341,14 @@ class Settings(BaseModel):
         may_change=True,
     )
     teacher_placement: Annotated[Literal["device", "sharded", "host"], LowerCase] = setting(
-        "an EMA teacher's fp32 weights: whole on each device, sharded over the devices, or sharded "
-        "in the hosts' memory",
+        "an EMA teacher's fp32 weights: on the devices and partitioned as the master weights are, "
+        "sharded at ZeRO-0 too, or sharded in the hosts' memory",
         "device",
         may_change=True,
     )
     precision: Annotated[Literal["auto", "fp16", "bf16", "fp32"], LowerCase] = setting(
-        "auto is the DeepSpeed file's, else fp16 on a GPU, bf16 on a CPU that has it, else fp32",
+        "auto is the DeepSpeed file's; else on a GPU fp16, or bf16 for weights that overflow it; "
+        "on a CPU bf16 if it has that, else fp32",
         "auto",
         may_change=True,
     )
@@ -333,7 +360,8 @@ class Settings(BaseModel):
         repr=False,
     )
     eval_every: int | None = setting(
-        "steps between kNN scores (default: a twentieth of the run, and at least an epoch)",
+        "steps between kNN scores (default: a twentieth of the run and at least an epoch; "
+        "a quarter of a short run)",
         None,
         may_change=True,
         gt=0,
@@ -360,6 +388,7 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _changes_what_is_safe(self) -> Self:
         safe = [name for name in SAFE_TO_CHANGE if name in type(self).model_fields]
+        safe.append(PLUGIN)
         for name in self.shared("allow_change") or ():
             is_free = name in type(self).model_fields and declared(type(self), name)["may_change"]
             if name not in safe and not is_free:
@@ -435,6 +464,32 @@ class Settings(BaseModel):
         """The settings that nobody gave, and that took a value from `OPTIMIZER_DEFAULTS`."""
         return self._from_optimizer
 
+    @property
+    def starting_weights(self) -> str | None:
+        """Where the student's weights come from, unless they are random."""
+        return None if self.pretrained == "none" else self.pretrained
+
+    @property
+    def chosen_defaults(self) -> dict[str, Any]:
+        """What `with_defaults` has filled in."""
+        return self._chosen
+
+    def with_defaults(self, chosen: dict[str, Any], kind: type["Settings"] | None = None) -> Any:
+        """Return these settings, or those of another method, with other defaults."""
+        kind = kind or type(self)
+        free = {name for name in Settings.model_fields if declared(Settings, name)["may_change"]}
+        free.remove("batch_size")
+        kept = {name: getattr(self, name) for name in (*self._given, *free, "arch")}
+        known = {k: v for k, v in chosen.items() if k in kind.model_fields}
+        used = overridden({k: v for k, v in known.items() if not _is_a_plugins(kind, k)}, kept)
+        try:
+            settings = kind(**used)
+        except ValidationError as error:
+            raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        settings._given, settings._model_args = self._given, self._model_args
+        settings._chosen = {k: v for k, v in known.items() if k not in kept and used.get(k, v) == v}
+        return settings
+
     def was_given(self, name: str) -> bool:
         """Whether a flag or the recipe set it."""
         return name in self._given
@@ -461,6 +516,10 @@ def is_taken(settings: type[Settings], name: str) -> bool:
     """Whether a method declares a setting of this name itself."""
     heirs = settings.__mro__[: settings.__mro__.index(Settings)]
     return any(name in inspect.get_annotations(heir) for heir in heirs)
+
+
+def _is_a_plugins(settings: type[Settings], name: str) -> bool:
+    return name in Settings.model_fields and is_taken(settings, name)
 
 
 def overridden(base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

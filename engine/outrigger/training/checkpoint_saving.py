@@ -19,7 +19,14 @@ import torch
 from torch import Tensor
 
 from outrigger.checkpoint.best import BEST, Best, read_best
-from outrigger.checkpoint.format import FILE_ELEMENTS, FORMAT, MANIFEST, VERSION, checkpoint_folders
+from outrigger.checkpoint.format import (
+    FILE_ELEMENTS,
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    checkpoint_folders,
+    manifest_bytes,
+)
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.zero.partitions import in_buckets
 from outrigger.training.changes import Change
@@ -138,7 +145,7 @@ class Saver:
                 files |= json.loads(store.get(key))
                 store.delete_key(key)
             manifest["files"] = dict(sorted(files.items()))
-            write_durably(aside / MANIFEST, json.dumps(manifest, indent=1).encode())
+            write_durably(aside / MANIFEST, manifest_bytes(manifest))
             sync_folder(aside)
             aside.rename(final)
             sync_folder(self.folder)

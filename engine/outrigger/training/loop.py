@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
-from outrigger.checkpoint.best import Best
 from outrigger.data.loader import Batch
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.distributed.peak_memory import left_out_of_peak
@@ -16,7 +15,7 @@ from outrigger.runtime.distributed.stop_requests import (
     ignore_further_requests,
 )
 from outrigger.training.checkpoint_saving import Saver
-from outrigger.training.monitoring.knn_monitor import KnnMonitor
+from outrigger.training.monitoring.encoder_watch import EncoderWatch
 from outrigger.training.monitoring.profiling import profiling
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.step_metrics import StepRecord, record_step
@@ -32,7 +31,7 @@ def run_steps(
     batches: Iterator[Batch],
     reporter: Reporter,
     saver: Saver,
-    monitor: KnnMonitor | None = None,
+    watch: EncoderWatch | None = None,
 ) -> StepRecord:
     """Take `steps`, which count from 0, and return the record of the last one that was taken."""
     settings = trainer.method.settings
@@ -42,8 +41,8 @@ def run_steps(
     reads_late = collectives.device().type != "cpu"
 
     with watchdog.expecting_progress(settings.timeout):
-        if monitor and steps.start == 0:
-            reporter.report_knn(0, monitor.metric, monitor.score(trainer.engine))
+        if watch and steps.start == 0:
+            watch.look(0, trainer.engine, reporter)
         with handling_signals(requests.on_signal), profiling(settings, steps) as end_step:
             for step in steps:
                 started, done = time.perf_counter(), step + 1
@@ -60,7 +59,7 @@ def run_steps(
 
                 # A GPU is kept busy: this step's record is read after the next step is queued,
                 # unless something is to happen at this one.
-                is_due, scores = saver.is_due(done), bool(monitor and monitor.is_due(done))
+                is_due, scores = saver.is_due(done), bool(watch and watch.is_due(done))
                 is_event = is_due or scores or records.has_wishes or step in (steps[0], steps[-1])
                 is_event = is_event or saver.ends_epoch(done)  # which may be saved
                 if reads_late and not is_event:
@@ -73,12 +72,10 @@ def run_steps(
                 if record.stop:
                     ignore_further_requests()
                     break
-                if monitor and scores:
+                if watch and scores:
                     saver.finish()  # a failure in here must not cost the checkpoint
-                    reporter.report_knn(
-                        done, monitor.metric, score := monitor.score(trainer.engine)
-                    )
-                    saver.keep_if_best(Best(done, monitor.metric, score, monitor.fingerprint))
+                    if scored := watch.look(done, trainer.engine, reporter):
+                        saver.keep_if_best(scored)
             saver.finish()
     return record
 

@@ -27,13 +27,16 @@ OWN = ("workers", "time_limit", "timeout", "print_freq", "cache_dir", "cache_siz
 LIBRARIES = ("outrigger-ssl", "torch", "deepspeed", "timm")
 
 
-def check_settings(settings: Settings, placement: Placement) -> None:
+def check_settings(settings: Settings) -> None:
     values = settings.model_dump(mode="json", exclude=set(OWN))
     values |= {name: "given" if values[name] else None for name in PLACES if name in values}
-    flags = {flag(name): value for name, value in values.items()}
-    check_same("settings", flags | _flattened(placement.config, "DeepSpeed's "))
+    check_same("settings", {flag(name): value for name, value in values.items()})
     if difference := _difference({name: version(name) for name in LIBRARIES}):
         log.warning("the ranks run different versions: %s", difference)
+
+
+def check_placement(placement: Placement) -> None:
+    check_same("settings", _flattened(placement.config, "DeepSpeed's "))
 
 
 def check_same(what: str, facts: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.network import Network
 from outrigger.runtime.zero.engine import Engine
 from outrigger.settings.definitions import SAFE_TO_CHANGE, Settings
+from outrigger.training.plugin_changes import SIGNATURES
 from outrigger_data.errors import UserError, some
 from outrigger_data.shards.index import OFFSETS_VERSION
 from outrigger_data.shards.shard_sets import difference
@@ -25,6 +26,8 @@ from outrigger_data.shards.shard_sets import difference
 log = logging.getLogger(__name__)
 
 LENGTHS = ("epochs", "iters")
+NOT_COMPARED = ("shards", SIGNATURES)
+"""Of the identity, by equality."""
 
 FORMER_VALUES: dict[str, Any] = {
     "sync_bn_scope": "job",
@@ -57,6 +60,8 @@ FORMER_VALUES: dict[str, Any] = {
     "allow_change": None,
     "teacher_placement": "device",
     "augment_on": "host",
+    "smooth_lr": False,
+    "freeze_encoder_steps": 0,
     "ibot_bottleneck_dim": None,
     "teacher_version": 1,
     "head_lr_scale": 1.0,
@@ -97,7 +102,7 @@ def check_same_run(
 ) -> dict[str, Any]:
     """Return the former values of the `allowed` settings that differ. Raise if others do."""
     now, before = json.loads(json.dumps(identity)), checkpoint.manifest["identity"]
-    names = [name for name in now | before if name != "shards"]
+    names = [name for name in now | before if name not in NOT_COMPARED]
     if before["method"] == now["method"]:
         added = [name for name in names if name not in before]
         before = before | _values_in_effect(checkpoint, added, settings)

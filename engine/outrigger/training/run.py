@@ -1,6 +1,7 @@
 """A whole run, from settings to the last checkpoint. Every rank calls `train`."""
 
 import logging
+import shlex
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
@@ -12,25 +13,27 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.loader import Loader
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
+from outrigger.methods.adapting import CHOSEN, with_chosen_defaults, with_fitted_warmup
 from outrigger.methods.base import Method, networks
-from outrigger.methods.implied_architecture import with_implied_arch
 from outrigger.methods.schedules import Length
 from outrigger.models.encoders import REFUSALS, first_line, trying_out
 from outrigger.runtime.distributed import collectives, job, logs, watchdog
 from outrigger.runtime.distributed.datasets import downloads_as_progress
 from outrigger.runtime.distributed.stop_requests import EXPLANATIONS
 from outrigger.runtime.zero.ds_config import Placement, place
-from outrigger.settings.definitions import Settings
+from outrigger.settings.definitions import PLUGIN, Settings
 from outrigger.training import rank_consistency, resuming, run_folder
+from outrigger.training.auto_precision import without_overflow
 from outrigger.training.changes import record_changes
 from outrigger.training.checkpoint_saving import Saver
 from outrigger.training.loop import run_steps
 from outrigger.training.monitoring.curves import draw_curves
-from outrigger.training.monitoring.knn_monitor import KnnMonitor
+from outrigger.training.monitoring.encoder_watch import EncoderWatch
 from outrigger.training.monitoring.log_files import dispensable
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.run_summary import summarise
 from outrigger.training.monitoring.step_metrics import StepRecord
+from outrigger.training.plugin_changes import SIGNATURES, check_plugins, plugin_signatures
 from outrigger.training.starting_networks import build_method, load_weights
 from outrigger.training.trainer import Trainer
 from outrigger.training.training_data import open_data
@@ -41,32 +44,44 @@ log = logging.getLogger(__name__)
 
 def train(settings: Settings) -> None:
     rank, device = collectives.rank(), collectives.device()
-    placement = place(settings, collectives.world_size(), device)
-    settings = _resolved(settings, placement)
-    rank_consistency.check_settings(settings, placement)
+    rank_consistency.check_settings(settings)
     data = open_data(settings)
-    order = data.order(settings.effective_batch, settings.seed)
-    total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
-    length = Length(total, order.steps_per_epoch)
 
     with ExitStack() as stack:
         stack.enter_context(reading_together(collectives.all_gather_objects))
         checkpoint = _enter_folder(settings, stack)
 
-        settings = with_implied_arch(settings, checkpoint)
+        settings = with_chosen_defaults(settings, checkpoint)
+        placement = place(settings, collectives.world_size(), device)
+        rank_consistency.check_placement(placement)
+        order = data.order(settings.effective_batch, settings.seed)
+        total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
+        length = Length(total, order.steps_per_epoch)
         if checkpoint:
             settings = resuming.with_former_defaults(settings, checkpoint)
+        else:
+            settings = with_fitted_warmup(settings, length)
+        is_auto, settings = settings.precision == "auto", _resolved(settings, placement)
         method = build_method(settings, placement.stage, resumes=checkpoint is not None)
         settings = method.settings
         views = with_settings(method.views(settings), settings)
         _check_rectangles(method, views)
         _check_norm_batch(method, placement.layout)
         identity = resuming.identify(method, data)
+        chosen = (
+            checkpoint.manifest["identity"].get(CHOSEN) if checkpoint else settings.chosen_defaults
+        )
+        identity |= {CHOSEN: chosen} if chosen else {}
         rank_consistency.check_same("data and teacher", identity)
         identity["shards"] = data.contents()  # so that a refused resume can name them
         allowed, former = settings.shared("allow_change") or (), {}
+        identity |= (
+            {SIGNATURES: found} if (found := plugin_signatures(method, views, length)) else {}
+        )
         if checkpoint:
             former = resuming.check_same_run(checkpoint, identity, type(settings), allowed)
+            if PLUGIN not in allowed:
+                check_plugins(checkpoint, found, settings_changed=bool(former))
         steps = range(
             checkpoint.step if checkpoint else 0, min(settings.stop_after or total, total)
         )
@@ -82,9 +97,11 @@ def train(settings: Settings) -> None:
         # a ZeRO-3 model's whole weights in memory for the rest of the run.
         batches = stack.enter_context(starting) if placement.stage < 3 else None
         start = load_weights(method, checkpoint, data)
-        monitor = KnnMonitor(method, data, length) if settings.val_data else None
-        if monitor:
-            facts = {"fingerprint": monitor.fingerprint, "kNN": monitor.describe()}
+        if is_auto:
+            placement = without_overflow(method, placement, data)
+        watch = EncoderWatch(method, data, length)
+        if knn := watch.knn:
+            facts = {"fingerprint": knn.fingerprint, "kNN": knn.describe()}
             rank_consistency.check_same("--val-data", facts)
         trainer = Trainer(method, placement, length)
         stack.enter_context(closing(trainer.engine))
@@ -100,12 +117,14 @@ def train(settings: Settings) -> None:
                 saver.save(steps.start)  # or `--resume auto` would find nothing, and start from 0
                 saver.finish()
         if rank == 0:
-            run_folder.begin(settings, placement.config, checkpoint, changes)
+            run_folder.begin(method.settings, placement.config, checkpoint, changes)
         with dispensable(log_file := settings.output_dir / run_folder.LOG):
             stack.enter_context(logs.writing_to(log_file, rank))
-        summarise(trainer, data, start, monitor)
+        if checkpoint:
+            watch.go_on_from_folder()
+        summarise(trainer, data, start, watch)
         with Reporter(trainer, steps) as reporter:
-            last = run_steps(trainer, steps, batches, reporter, saver, monitor)
+            last = run_steps(trainer, steps, batches, reporter, saver, watch)
         _conclude(trainer, last)
 
 
@@ -120,7 +139,8 @@ def _conclude(trainer: Trainer, last: StepRecord) -> None:
         why = f", because {EXPLANATIONS[last.stop]}" if last.stop else ""
         log.info("paused after step %d%s; `--resume auto` continues the run", last.step, why)
     else:
-        log.info("finished; `outrigger export %s OUT` writes the encoder", folder)
+        command = shlex.join(["outrigger", "export", str(folder), "OUT"])
+        log.info("finished; `%s` writes the encoder", command)
 
 
 def _resolved(settings: Settings, placement: Placement) -> Settings:

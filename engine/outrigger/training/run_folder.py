@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from outrigger.checkpoint.best import BEST, read_best
+from outrigger.checkpoint.best import BEST, KNN, read_best
 from outrigger.checkpoint.format import (
     MANIFEST,
     Checkpoint,
@@ -24,6 +24,7 @@ from outrigger.checkpoint.format import (
     checkpoint_folders,
     find_checkpoint,
 )
+from outrigger.checkpoint.verdicts import VERDICTS
 from outrigger.methods.recipes import to_yaml
 from outrigger.settings.definitions import Settings
 from outrigger.training.monitoring.log_files import dispensable, read_records
@@ -34,7 +35,6 @@ from outrigger_data.paths import with_home
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
-KNN = "knn.jsonl"
 CHANGES = "changes.jsonl"
 CONFIG = "config.yaml"
 DS_CONFIG = "ds_config.json"
@@ -222,7 +222,7 @@ def begin(
     # A checkpoint that lies in a run brings that run's history with it.
     around = checkpoint.path.absolute().parent if checkpoint else None
     history = around.parent if around and around.name == "checkpoints" else None
-    for name in (METRICS, KNN, CHANGES):
+    for name in (METRICS, KNN, VERDICTS, CHANGES):
         with dispensable(folder / name):
             past = (
                 x for x in (read_records(history / name) if history else ()) if x["step"] <= step

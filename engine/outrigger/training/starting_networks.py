@@ -12,6 +12,7 @@ from outrigger.data.dataset import Dataset
 from outrigger.methods.base import Method, ema_teacher
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.loading import load_pretrained
+from outrigger.models.signatures import encoder_signature
 from outrigger.models.unfilled_weights import SparingMemory
 from outrigger.runtime.distributed import collectives
 from outrigger.settings.definitions import Settings
@@ -53,6 +54,9 @@ def load_weights(method: Method[Any], checkpoint: Checkpoint | None, data: Datas
     # Checkpoints and exports say how the images were made, so that inference can match.
     scaling = union(data.sets).scaling
     student.spec = replace(student.spec, scaling=scaling.to_dict() if scaling else None)
+    if collectives.rank() == 0:  # which writes the manifest
+        spec = student.spec
+        student.spec = replace(spec, signature=encoder_signature(spec.arch, spec.cropsize))
     return line
 
 

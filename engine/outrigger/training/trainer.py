@@ -12,6 +12,7 @@ from outrigger.methods.forward_passes import student_pass, teacher_pass
 from outrigger.methods.schedules import Length, Rates, weight_decay_at
 from outrigger.methods.step import Step
 from outrigger.models.blocks import remove_drop_path
+from outrigger.models.parameter_groups import ENCODER
 from outrigger.runtime.compiler import Compiler
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.collective_timer import waiting_for_others
@@ -72,6 +73,8 @@ class Trainer:
         if (decay := rates.weight_decay) is None:
             decay = weight_decay_at(number, self.length, method.settings)
             rates = replace(rates, weight_decay=decay)
+        if number < method.settings.shared("freeze_encoder_steps"):
+            rates = replace(rates, lr_of={**rates.lr_of, ENCODER: 0.0})
         _copy(self._statistics, to=self._statistics_before)
 
         with waiting_for_others.switched_on():

@@ -76,14 +76,11 @@ def micro_batches(placement: Placement, norm_ranks: int | None) -> list[int]:
 def candidates(
     placement: Placement, own: Candidate, splits: list[int], can_checkpoint: bool, weights: int
 ) -> list[Candidate]:
-    # Stage 0 cannot accumulate in another type, which the user's file may have asked for.
-    accumulates_in = placement.config.get("data_types", {}).get("grad_accum_dtype")
-    stages = PLACEMENTS[accumulates_in not in (None, placement.precision) :]
     # Buckets that all hold the whole model would only repeat each other.
     buckets = [size for size in BUCKETS if size == BUCKETS[1] or min(size, BUCKETS[1]) < weights]
     found = [own]
     for (stage, offload), rows, checkpointing in product(
-        stages, splits, (False, True)[: 1 + can_checkpoint]
+        PLACEMENTS, splits, (False, True)[: 1 + can_checkpoint]
     ):
         # Overlap at stage 1 would reduce at every micro-batch, which is stage 2 without its saving.
         for bucket, overlap in product(buckets if stage else [0], (False, True)[: 1 + (stage > 1)]):

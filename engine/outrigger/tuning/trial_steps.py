@@ -13,8 +13,8 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import PIECE_ROWS, Batch, Loader
 from outrigger.data.view_settings import with_settings
+from outrigger.methods.adapting import with_chosen_defaults
 from outrigger.methods.base import Method
-from outrigger.methods.implied_architecture import with_implied_arch
 from outrigger.methods.schedules import Length
 from outrigger.runtime.distributed import collectives, job
 from outrigger.runtime.distributed.datasets import downloads_as_progress
@@ -50,13 +50,13 @@ GENERATED_EPOCH = 1000
 
 def measure(settings: Settings, generated: bool) -> dict[str, Any]:
     """Return the fields of a `Result`. Every rank calls this, and rank 0's answer counts."""
-    device = collectives.device()
+    settings, device = with_chosen_defaults(settings), collectives.device()
     placement = place(settings, collectives.world_size(), device)
     # A step that overflows skips the optimizer, and a run's first dozen in fp16 do.
     placement.config["fp16"]["initial_scale_power"] = 4
     workers = job.default_workers() if settings.workers is None else settings.workers
     data = None if generated else open_data(settings)
-    method = build_method(with_implied_arch(settings), placement.stage, resumes=False)
+    method = build_method(settings, placement.stage, resumes=False)
     steps = range(WARM_UP_STEPS + MOST_STEPS)
 
     with ExitStack() as stack:

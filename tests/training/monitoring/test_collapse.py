@@ -26,7 +26,7 @@ KEYS = {
 
 def watch(kinds, caplog):
     torch.manual_seed(0)
-    watcher = CollapseWatch(512)
+    watcher = CollapseWatch(512, grace=300)
     with caplog.at_level("INFO"):
         for step, kind in enumerate(kinds, 1):
             keys = F.normalize(kind(), dim=2)
@@ -37,7 +37,7 @@ def watch(kinds, caplog):
 
 @pytest.mark.parametrize("cause", KEYS)
 def test_a_collapse_is_warned_of_once_with_its_cause_and_so_is_its_end(cause, caplog):
-    warning, recovery = watch([healthy] * 3 + [KEYS[cause]] * 210 + [healthy] * 30, caplog)
+    warning, recovery = watch([healthy] * 5 + [KEYS[cause]] * 210 + [healthy] * 30, caplog)
     assert warning.startswith("collapse at step")
     assert cause in warning
     assert "recovered" in recovery
@@ -46,6 +46,12 @@ def test_a_collapse_is_warned_of_once_with_its_cause_and_so_is_its_end(cause, ca
 def test_healthy_embeddings_and_a_brief_dip_get_no_warning(caplog):
     dips = [KEYS["same embedding"]] * 4 + [healthy] + [KEYS["single line"]] * 100
     assert watch([healthy] * 20 + dips + [healthy] * 20, caplog) == []
+
+
+@pytest.mark.parametrize("cause", KEYS)
+def test_random_weights_get_time_to_leave_the_state_that_they_start_in(cause, caplog):
+    assert watch([KEYS[cause]] * 290 + [healthy] * 30, caplog) == []
+    assert watch([KEYS[cause]] * 310, caplog)[0].startswith("collapse at step 301")
 
 
 def test_the_measures_have_their_stated_values():

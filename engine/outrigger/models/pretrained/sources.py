@@ -11,6 +11,7 @@ import torch
 from torch.utils.serialization import config as serialization
 
 from outrigger.checkpoint.format import find_checkpoint
+from outrigger.checkpoint.verdicts import verdict_on
 from outrigger.models.architectures import SWAV_WIDTHS, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.pretrained import checkpoint_layouts, dinov2_hub_keys
@@ -145,13 +146,16 @@ def is_model_folder(folder: Path) -> bool:
 
 def from_folder(path: Path, name: str) -> Weights:
     if checkpoint := find_checkpoint(path):
+        provenance = {"step": checkpoint.step, "settings": checkpoint.manifest["settings"]}
+        if verdict := verdict_on(checkpoint.path, checkpoint.step):
+            provenance["verdict"] = verdict
         return Weights(
             name,
             f"checkpoint of step {checkpoint.step}",
             checkpoint.tensors("student"),
             checkpoint.tensors("teacher"),
             EncoderSpec.from_dict(checkpoint.manifest["encoder"]),
-            provenance={"step": checkpoint.step, "settings": checkpoint.manifest["settings"]},
+            provenance=provenance,
             teacher_is_result=checkpoint.manifest.get("result") == "teacher",
         )
     if not is_model_folder(path):

@@ -22,6 +22,7 @@ from outrigger.models.pretrained.vit_arguments import (
     with_vit_arguments,
 )
 from outrigger.models.pretrained.weight_files import Tensors
+from outrigger.models.signatures import check_encoder
 from outrigger_data.errors import UserError, some
 
 CLASSIFIER = re.compile(r"(fc|head|head\.fc|heads\.head|classifier(\.\d+)?)\.(weight|bias)")
@@ -130,6 +131,7 @@ def trained_as(
 ) -> EncoderSpec:
     """Return `stored_spec`, with the normalisation, and a ViT's position table and pooling."""
     spec = with_vit_arguments(stored_spec(weights, arch), weights)
+    check_encoder(spec, weights.name)
     return with_normalisation(spec, weights, mean, std, flag)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.definitions import AdaptingLr, Settings, setting
 from outrigger.settings.value_types import LowerCase, up_to
 from outrigger_data.limits import (
     LARGEST_CROP,
@@ -36,6 +36,17 @@ class DinoV2Settings(Settings):
         "crop_min": 0.32,
         "sync_bn": True,
     }
+    adapting: ClassVar[dict[str, Any]] = Settings.adapting | {
+        "batch_size": 64,
+        "iters": 5000,
+        "prototypes": 1024,  # new heads must learn from small batches
+        "head_hidden_dim": 1024,
+        "targets": "sinkhorn",  # which balances new prototypes from the first step
+        "drop_path": 0.0,
+        "teacher_momentum": 0.98,  # the teacher is the result, and must follow in a short run
+        "teacher_temp": 0.04,
+    }
+    adapting_lr: ClassVar[AdaptingLr] = AdaptingLr(without_batch_norm=1e-4, new_heads=1e-4)
 
     local_crops: Annotated[int, up_to(MOST_LOCAL_CROPS)] = setting(
         "small views of each image, which only the student sees", 8, ge=0

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from outrigger.settings.definitions import setting
+from outrigger.settings.definitions import AdaptingLr, setting
 from outrigger.settings.methods.bases import FrozenTeacherSettings
 from outrigger.settings.value_types import LowerCase
 
@@ -24,6 +24,7 @@ class DistillSettings(FrozenTeacherSettings):
         "crop_min": 0.3,
         "sync_bn": True,
     }
+    adapting_lr: ClassVar[AdaptingLr] = AdaptingLr(1e-4, 1e-5, new_heads=4e-3)
 
     patch_loss: Annotated[Literal["cosine", "relations"], LowerCase] = setting(
         "what a patch copies: its features, or its similarities to its image's patches", "cosine"

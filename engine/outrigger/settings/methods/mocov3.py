@@ -34,3 +34,9 @@ class MoCoSettings(MomentumTeacherSettings, WarmupSettings):
         "crop_min": 0.08,
         "sync_bn": True,
     }
+    adapting: ClassVar[dict[str, Any]] = Settings.adapting | {
+        "batch_size": 256,
+        "epochs": None,
+        "iters": 5000,
+        "moco_t": 0.2,
+    }

@@ -24,6 +24,7 @@ class SeedSettings(FrozenTeacherSettings, WarmupSettings):
         "weight_decay": 1e-4,
         "sync_bn": False,
     }
+    adapting: ClassVar[dict[str, Any]] = WarmupSettings.adapting | {"smooth_lr": True}
 
     teacher_ssl: Annotated[Literal["moco", "simclr", "swav"] | None, LowerCase] = setting(
         "confirms the teacher's family: moco, simclr or swav", None
@@ -40,6 +41,9 @@ class SeedSettings(FrozenTeacherSettings, WarmupSettings):
     )
     schedule: Annotated[list[int], OneOrMore] = setting(
         "with --no-cos, the epochs (from 0) at which the learning rate drops tenfold", [120, 160]
+    )
+    smooth_lr: bool = setting(
+        "change the learning rate at every step, from 0, and not once an epoch from --lr", False
     )
     small_patches: bool = setting("add six 96 px crops of each image", False)
 

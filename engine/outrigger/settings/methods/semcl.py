@@ -5,6 +5,20 @@ from typing import Any, ClassVar, Literal
 from outrigger.settings.definitions import setting
 from outrigger.settings.methods.mocov3 import MomentumTeacherSettings
 
+PRETRAINED = {
+    "resnet50": "https://dl.fbaipublicfiles.com/moco-v3/r-50-1000ep/r-50-1000ep.pth.tar",
+    "resnet101": "resnet101.a1h_in1k",
+    **{
+        f"swin_{size}": f"swin_{size}_patch4_window7_224.ms_in22k"
+        for size in ("tiny", "small", "base", "large")
+    },
+}
+
+
+def default_pretrained(arch: str) -> str | None:
+    """Return the weights that SemCL starts `arch` from, if it has any."""
+    return PRETRAINED.get(arch.removeprefix("torchvision:").removesuffix("_patch4_window7_224"))
+
 
 class SemCLSettings(MomentumTeacherSettings):
     defaults: ClassVar[dict[str, Any]] = {
@@ -33,3 +47,7 @@ class SemCLSettings(MomentumTeacherSettings):
         ge=0,
         le=0.5,
     )
+
+    @property
+    def starting_weights(self) -> str | None:
+        return super().starting_weights if self.pretrained else default_pretrained(self.arch)

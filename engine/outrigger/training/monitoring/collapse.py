@@ -23,7 +23,10 @@ LEAST_VIEW_GAP = 0.02
 GAP_SAMPLES = 8192
 """Over so many samples, the gap's noise is about a quarter of `LEAST_VIEW_GAP`."""
 
+LEAST = {"spread": LEAST_SPREAD, "dimensions": LEAST_DIMENSIONS, "view_gap": LEAST_VIEW_GAP}
 MOST_BLANK = 0.95
+BLANK = "nearly every view is one flat colour, so the embeddings can tell nothing else"
+PREVIEW = "Look at the data with `outrigger inspect --preview`"
 
 
 class Health(NamedTuple):
@@ -65,44 +68,52 @@ def measure_blank(view: Tensor) -> Tensor:
 
 
 class CollapseWatch:
-    """Warns once when a collapse begins, and says so if it ends."""
+    """Warns once when a collapse begins, and says so if it ends.
 
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
+    Random weights may start in any of these states, and leave it only as the warm-up proceeds. So
+    for `grace` steps, a measure counts only once it has been clearly sound.
+    """
+
+    def __init__(self, batch: int, grace: int) -> None:
+        self.batch, self.grace = batch, grace
         self.recent: deque[Health] = deque(maxlen=PATIENCE)
         self.steps_on_a_line = 0
         self.gaps: deque[float] = deque(maxlen=max(PATIENCE, GAP_SAMPLES // batch))
-        self.sound_steps: int | None = None
-        """Counts from the last sign of a collapse; None while there is no warning to take back."""
+        self.were_sound: set[str] = set()
+        self.collapse: str | None = None
+        """The cause of the warning that stands."""
+        self.sound_steps = 0
 
     def observe(self, step: int, health: Health) -> None:
         self.recent.append(health)
         self.gaps.append(health.view_gap)
         on_a_line = self.batch >= LEAST_ROWS and health.dimensions < LEAST_DIMENSIONS
         self.steps_on_a_line = self.steps_on_a_line + 1 if on_a_line else 0
+        if len(self.recent) < PATIENCE:
+            return
+        for name, least in LEAST.items():
+            if step > self.grace or all(getattr(one, name) > 3 * least for one in self.recent):
+                self.were_sound.add(name)
         if cause := self._cause():
-            if self.sound_steps is None:
-                log.warning("collapse at step %d: %s", step, cause)
-            self.sound_steps = 0
-        elif self.sound_steps is not None:
+            if not self.collapse:
+                advice = "" if cause == BLANK else ", and try a lower --lr"
+                log.warning("collapse at step %d: %s. %s%s", step, cause, PREVIEW, advice)
+            self.collapse, self.sound_steps = cause, 0
+        elif self.collapse:
             self.sound_steps += 1
             if self.sound_steps == self.gaps.maxlen:
                 log.info("by step %d the embeddings have recovered", step)
-                self.sound_steps = None
+                self.collapse = None
 
     def _cause(self) -> str | None:
-        if len(self.recent) < PATIENCE:
-            return None
-        advice = "Look at the data with `outrigger inspect --preview`, and try a lower --lr"
         if all(health.blank > MOST_BLANK for health in self.recent):
-            return (
-                "nearly every view is one flat colour, so the embeddings can tell nothing else. "
-                "Look at the data with `outrigger inspect --preview`"
-            )
-        if all(health.spread < LEAST_SPREAD for health in self.recent):
-            return f"all images get nearly the same embedding. {advice}"
-        if self.steps_on_a_line >= LINE_PATIENCE:
-            return f"the embeddings lie along a single line. {advice}"
-        if len(self.gaps) == self.gaps.maxlen and fmean(self.gaps) < LEAST_VIEW_GAP:
-            return f"two views of one image are no closer than views of two images. {advice}"
+            return BLANK
+        is_one_point = all(health.spread < LEAST_SPREAD for health in self.recent)
+        has_no_gap = len(self.gaps) == self.gaps.maxlen and fmean(self.gaps) < LEAST_VIEW_GAP
+        if "spread" in self.were_sound and is_one_point:
+            return "all images get nearly the same embedding"
+        if "dimensions" in self.were_sound and self.steps_on_a_line >= LINE_PATIENCE:
+            return "the embeddings lie along a single line"
+        if "view_gap" in self.were_sound and has_no_gap:
+            return "two views of one image are no closer than views of two images"
         return None

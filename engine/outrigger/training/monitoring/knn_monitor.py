@@ -1,12 +1,10 @@
-"""A kNN score during the run, on bounded subsets, without touching what is trained."""
+"""A kNN score during the run, on bounded subsets of the data."""
 
-import copy
 import logging
 import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.sample_order import mix
@@ -17,10 +15,8 @@ from outrigger.evaluation.knn import knn_accuracy
 from outrigger.evaluation.labels import labelled_classes, match_classes, match_mask_classes
 from outrigger.methods.base import Method
 from outrigger.methods.schedules import Length
-from outrigger.runtime.distributed import collectives
+from outrigger.models.network import Network
 from outrigger.runtime.distributed.datasets import open_on_ranks
-from outrigger.runtime.layers.mixed_precision import DTYPES, prepare
-from outrigger.runtime.zero.engine import Engine
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -28,19 +24,17 @@ log = logging.getLogger(__name__)
 MOST_IMAGES = {"top1": (20_000, 5_000), "miou": (1_000, 250)}
 """Neighbours and queries."""
 DENSE_BANK_BYTES = 1 << 28
-SCORES_IN_A_RUN = 20
+SCORES_IN_A_RUN, SCORES_IN_A_SHORT_RUN, SHORTEST_GAP = 20, 4, 10
 MOST_ROWS = 256
 
 
 class KnnMonitor:
-    """Scores a plain copy of the method's result, so ZeRO and BatchNorm never notice."""
-
     def __init__(self, method: Method[Any], data: Dataset, length: Length) -> None:
         """Call this before DeepSpeed takes the student apart."""
         self.settings, self.last = method.settings, length.steps
-        self.teacher = method.teacher if method.teacher_is_result else None
         epochs = math.ceil(length.epochs / SCORES_IN_A_RUN)
-        self.every = self.settings.eval_every or epochs * length.steps_per_epoch
+        short = max(SHORTEST_GAP, math.ceil(length.steps / SCORES_IN_A_SHORT_RUN))
+        self.every = self.settings.eval_every or min(epochs * length.steps_per_epoch, short)
 
         val = open_on_ranks(self.settings.val_data, self.settings.access)
         val.check_cache(1, MOST_ROWS)
@@ -67,19 +61,8 @@ class KnnMonitor:
             self.source = "--val-data too, as the training data " + (
                 "lacks its labels" if data.can_jump else "cannot seek"
             )
-
-        scored = self.teacher or method.student
-        heads = {id(head): torch.nn.Identity() for head in list(scored.children())[1:]}
-        # Each score fills in the weights, so until then they need no memory.
-        blanks = {
-            id(p): torch.nn.Parameter(p.new_zeros(()).expand(p.shape)) for p in scored.parameters()
-        }
-        self.network = copy.deepcopy(scored, heads | blanks).requires_grad_(False).eval()
         if val.has_masks:
-            self.network.backbone.map_width(self.network.spec)
-        on_cpu = collectives.device().type == "cpu"  # where half precision is seldom faster
-        prepare(self.network, DTYPES["fp32" if on_cpu else self.settings.precision], sync_bn=False)
-        self.network.cpu()
+            method.student.backbone.map_width(method.student.spec)
 
     def describe(self) -> str:
         return (
@@ -91,23 +74,17 @@ class KnnMonitor:
     def is_due(self, step: int) -> bool:
         return step % self.every == 0 or step == self.last
 
-    @torch.no_grad()
-    def score(self, engine: Engine) -> float:
+    def score(self, network: Network, rows: int) -> float:
         """Return `metric` in percent, or NaN for a diverged encoder. Every rank calls this."""
-        self.network.to(collectives.device())
         try:
-            self._take_weights(engine)
-            rows = min(engine.placement.layout.per_rank, MOST_ROWS)
-            return self._miou(rows) if self.metric == "miou" else self._top1(rows)
+            return (self._miou if self.metric == "miou" else self._top1)(network, rows)
         except NotFinite:
             return math.nan  # whether the run goes on is for the loop's guards to say
-        finally:
-            self.network.cpu()
 
-    def _top1(self, rows: int) -> float:
+    def _top1(self, network: Network, rows: int) -> float:
         neighbours, queries = (
             embed_samples(
-                self.network.features,
+                network.features,
                 data,
                 positions,
                 cropsize=self.settings.cropsize,
@@ -119,23 +96,11 @@ class KnnMonitor:
         )
         return knn_accuracy(neighbours, queries, len(neighbours.classes)).top1
 
-    def _miou(self, rows: int) -> float:
+    def _miou(self, network: Network, rows: int) -> float:
         classes = match_mask_classes(self.neighbours[0], self.queries[0])
-        encoder = CellEncoder(self.network, classes, rows, self.settings.workers or 0)
+        encoder = CellEncoder(network, classes, rows, self.settings.workers or 0)
         bank = encoder.bank(*self.neighbours, DENSE_BANK_BYTES)
         return dense.score(encoder, dense.nearest_neighbours(bank), *self.queries).miou
-
-    def _take_weights(self, engine: Engine) -> None:
-        own = self.network.state_dict()
-        whole = self.teacher.state_dict() if self.teacher else engine.untrained()
-        untrained = {name: tensor for name, tensor in whole.items() if name in own}
-        for name, tensor in untrained.items():
-            own[name].copy_(tensor)
-        # Where BatchNorm is per rank, rank 0's statistics are the ones that a checkpoint holds.
-        collectives.copy_from_first_rank(own[name] for name in untrained)
-        if trained := [name for name in own if name not in untrained]:
-            for names, weights in engine.weights(trained):
-                torch._foreach_copy_([own[name] for name in names], weights)
 
 
 def _subset(size: int, limit: int, in_order: bool = True) -> list[int]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from typing import Any, Self
 
@@ -16,7 +16,8 @@ from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.logs import console
 from outrigger.runtime.distributed.peak_memory import peak_memory
 from outrigger.training.monitoring.collapse import CollapseWatch
-from outrigger.training.monitoring.log_files import LogFile, read_records
+from outrigger.training.monitoring.judging import NAMES, VIEWS
+from outrigger.training.monitoring.log_files import LogFile
 from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.monitoring.stragglers import StragglerWatch
 from outrigger.training.monitoring.tensorboard_events import EventFile
@@ -30,7 +31,8 @@ RECENT_STEPS = 50
 """Speed, waiting and the time left are averaged over so many steps."""
 
 SHEET_SAMPLES = 8
-KNN_SCORES = {"top1": "kNN top-1", "miou": "dense kNN mIoU"}
+LEAST_GRACE = 1000
+"""Steps in which a network may not have learnt anything yet. A long run has a tenth of its own."""
 
 
 class Reporter(ExitStack):
@@ -43,17 +45,13 @@ class Reporter(ExitStack):
         self.writes = collectives.rank() == 0
         self.recent: deque[StepRecord] = deque(maxlen=RECENT_STEPS)
         self.skipped = self.substituted = 0
-        self.watch = CollapseWatch(self.layout.effective)
+        self.watch = CollapseWatch(self.layout.effective, max(LEAST_GRACE, self.length.steps // 10))
         self.stragglers = StragglerWatch()
-        self.first_scores: dict[str, float | None] = {}
 
     def __enter__(self) -> Self:
         if self.writes:
             folder = self.settings.output_dir
             self.metrics = self.enter_context(closing(LogFile(folder / METRICS)))
-            with suppress(OSError):  # which writing to it reports
-                scores = read_records(folder / KNN)
-                self.first_scores = next((one for one in scores if one["step"] == 0), {})
             self.knn = self.enter_context(closing(LogFile(folder / KNN)))
             first = self.steps.start and self.steps.start + 1
             self.board = self.enter_context(closing(EventFile(folder / "tensorboard", first)))
@@ -64,24 +62,15 @@ class Reporter(ExitStack):
                 self.enter_context(self.live)
         return self
 
-    def report_knn(self, step: int, metric: str, score: float) -> None:
-        if not self.writes:
-            return
-        self.knn.write_record({"step": step, metric: _finite(score)})
+    def report_score(self, step: int, metric: str, score: float) -> None:
+        """Rank 0 calls this."""
+        record = {"step": step, metric: _finite(score)}
+        if metric != VIEWS:
+            self.knn.write_record(record)
         for tracker in self.trackers:
-            tracker.add({"step": step, metric: _finite(score)})
-        self.board.add_scalars(step, {f"eval/knn_{metric}": score})
-        log.info("step %d  %s %.1f%%", step, KNN_SCORES[metric], score)
-        if step == 0:
-            self.first_scores = {metric: score}
-        elif score < (first := self.first_scores.get(metric) or 0):
-            norms = any("running_" in name for name, _ in self.method.student.named_buffers())
-            more = ", or try --freeze-bn" if norms and not self.settings.shared("freeze_bn") else ""
-            log.warning(
-                "%s is %.1f%% at step %d, below the %.1f%% of the starting weights. "
-                "If it stays there, lower --lr or --layer-decay%s",
-                *(KNN_SCORES[metric], score, step, first, more),
-            )
+            tracker.add(record)
+        self.board.add_scalars(step, {f"eval/{'knn_' * (metric != VIEWS)}{metric}": score})
+        log.info("step %d  %s %.1f%%", step, NAMES[metric], score)
 
     def report_views(self, views: list[torch.Tensor]) -> None:
         if self.writes:

@@ -11,7 +11,7 @@ from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.logs import console
 from outrigger.runtime.layers.cpu_layers import is_native
 from outrigger.settings.definitions import OPTIMIZER_DEFAULTS, Settings, crop_in_words
-from outrigger.training.monitoring.knn_monitor import KnnMonitor
+from outrigger.training.monitoring.encoder_watch import EncoderWatch
 from outrigger.training.trainer import Trainer
 from outrigger_data.errors import some
 from outrigger_data.shards.shard_sets import union
@@ -22,7 +22,7 @@ NORMS = {False: "per rank", "host": "within each host", "job": "over all ranks"}
 COMPILED = "by block, in a first step that may take minutes; --no-compile starts at once"
 
 
-def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor | None) -> None:
+def summarise(trainer: Trainer, data: Dataset, start: str, watch: EncoderWatch) -> None:
     if collectives.rank() != 0:
         return
     settings, layout, length = trainer.method.settings, trainer.layout, trainer.length
@@ -35,6 +35,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         f"{trained / 1e6:.1f} M parameters to train, with the heads",
         **({"frozen": some(frozen)} if frozen else {}),
         "start": start,
+        **({"chosen": _describe_chosen(settings)} if settings.chosen_defaults else {}),
         "data": f"{len(data):,} {data.kind}; shards: {len(data.shard_sizes):,}",
         **({"mix": _describe_mix(data)} if data.repeats or len(data.sets) > 1 else {}),
         **({"scaling": str(scaling)} if (scaling := union(data.sets).scaling) else {}),
@@ -49,7 +50,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str, monitor: KnnMonitor |
         # A missing hostfile is only a warning to the launcher, so say where the job really runs.
         "ranks": ", ".join(f"{len(ranks)} on {host}" for host, ranks in collectives.ranks_by_host())
         + f" ({device}); loader workers a rank: {settings.workers}",
-        **({"kNN": monitor.describe()} if monitor else {}),
+        **watch.describe(),
         "run folder": str(settings.output_dir),
     }
     table = Table(show_header=False, box=None, pad_edge=False)
@@ -83,6 +84,18 @@ def _describe_mix(data: Dataset) -> str:
         for one, repeat, count in zip(sets, repeats, counts, strict=True)
     ]
     return some(shares, "; ")
+
+
+def _describe_chosen(settings: Settings) -> str:
+    flags = [
+        flag(name if value else f"no_{name}")
+        if isinstance(value, bool)
+        else f"{flag(name)} {value}"
+        for name, value in settings.chosen_defaults.items()
+        if value is not None
+    ]
+    why = "to adapt pretrained weights" if settings.starting_weights else "to fit the run"
+    return f"{why}: {' '.join(flags)}"
 
 
 def _describe_optimizer(settings: Settings) -> str:

@@ -1,0 +1,160 @@
+"""The defaults that a run's starting weights choose: its method, optimizer, schedule and heads.
+
+The published settings are for random weights, and ruin pretrained ones within tens of steps. What
+is chosen here goes into the checkpoints, so a resumed run keeps it whatever a later release would.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from outrigger.checkpoint.format import Checkpoint
+from outrigger.methods.catalogue import DEFAULT_METHOD, open_methods
+from outrigger.methods.implied_architecture import with_implied_arch
+from outrigger.methods.schedules import Length
+from outrigger.models.architectures import create, resolve
+from outrigger.models.blocks import block_numbers
+from outrigger.models.encoder_spec import EncoderSpec
+from outrigger.models.pretrained import checkpoint_layouts
+from outrigger.models.pretrained.sources import Weights, find_weights
+from outrigger.models.vit import is_vit
+from outrigger.settings.deepspeed_files import read_config, stated_optimizer
+from outrigger.settings.definitions import Settings
+from outrigger_data.errors import UserError
+
+CHOSEN = "chosen_defaults"
+"""Their key in a checkpoint's identity."""
+
+USUAL_BATCH, LARGEST_SCALED_BATCH = 64, 256
+"""The learning rate is given for the first, and follows the batch's root up to the second."""
+PEAK_LR = {"sgd": 5e-4, "lars": 0.03}
+"""AdamW's depends on the method."""
+LAYER_DECAY, USUAL_BLOCKS = 0.6, 12
+"""A deeper encoder gets a milder one, which leaves its stem the same share."""
+WARMUP_SHARE = 0.1
+HEAD_STEPS, HEAD_SHARES = 100, (0.05, 0.25)
+"""New heads learn alone for so many steps, but within these shares of the run."""
+
+HEAD_SHAPES = {
+    "moco_mlp_dim": ("predictor.0.weight", 0),
+    "moco_dim": ("predictor.0.weight", 1),
+    "head_hidden_dim": ("dino_head.mlp.0.weight", 0),
+    "head_bottleneck_dim": ("dino_head.last_layer.weight_v", 1),
+    "ibot_bottleneck_dim": ("ibot_head.last_layer.weight_v", 1),
+    "prototypes": ("dino_head.last_layer.weight_v", 0),
+}
+"""The tensor and the axis that show each setting in trained heads."""
+
+
+def with_chosen_defaults(settings: Settings, checkpoint: Checkpoint | None = None) -> Settings:
+    """Fill in what no flag, recipe or DeepSpeed file gave, the architecture included."""
+    takers = {} if settings.was_given("method") else open_methods(settings._given)
+    if checkpoint:
+        chosen = checkpoint.manifest["identity"].get(CHOSEN, {})
+        kind = takers.get(chosen.get("method"), type(settings))
+        settings = settings.with_defaults(chosen, kind)
+        source = settings.pretrained or checkpoint.manifest["settings"]["pretrained"]
+        return with_implied_arch(settings.model_copy(update={"pretrained": source}), checkpoint)
+    if settings.starting_weights is None:
+        return settings
+
+    settings = with_implied_arch(settings)
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        is_named = settings.pretrained not in (None, "timm")
+        weights = find_weights(str(settings.pretrained)) if is_named else None
+        spec = EncoderSpec(settings.arch, 224, model_args=settings._model_args)
+        encoder = create(resolve(spec), spec)
+    chosen = {}
+    if takers:
+        suited = _method_for(weights, is_vit(encoder) and not settings.cropwidth)
+        chosen["method"] = suited if suited in takers else next(iter(takers))
+        settings = settings.with_defaults(chosen, takers[chosen["method"]])
+    if settings.adapting:
+        has_statistics = any(isinstance(layer, _BatchNorm) for layer in encoder.modules())
+        if has_statistics:
+            chosen["freeze_bn"] = True
+        elif "layer_decay" not in settings.defaults:
+            chosen |= _layer_decay(encoder, settings.arch)
+        chosen |= settings.adapting
+        chosen |= (heads := _head_settings(weights, settings))
+        adapted = settings.with_defaults(chosen)
+        chosen |= _optimizer_settings(adapted, settings, has_statistics, bool(heads))
+    return settings.with_defaults(chosen)
+
+
+def with_fitted_warmup(settings: Settings, length: Length) -> Settings:
+    """Fit those phases of a new run that nobody gave, and that are not shares, to its length."""
+    fitted: dict[str, Any] = {}
+    warmup, share = getattr(settings, "warmup_epochs", 0), _rounded(WARMUP_SHARE * length.epochs)
+    longest = share if settings.starting_weights else length.epochs
+    if warmup >= longest and not settings.was_given("warmup_epochs"):
+        fitted["warmup_epochs"] = share
+    if steps := settings.chosen_defaults.get("freeze_encoder_steps"):
+        least, most = (round(share * length.steps) for share in HEAD_SHARES)
+        fitted["freeze_encoder_steps"] = min(max(steps, least), most)
+    return settings.with_defaults(settings.chosen_defaults | fitted) if fitted else settings
+
+
+def _method_for(weights: Weights | None, is_plain_vit: bool) -> str:
+    """The method that trained them; else DINOv2 wherever it can run."""
+    if weights and weights.layout is checkpoint_layouts.MOCO_V3:
+        return "mocov3"
+    if weights and weights.provenance.get("settings", {}).get("method") == "mocov3":
+        return "mocov3"
+    return "dinov2" if is_plain_vit else DEFAULT_METHOD
+
+
+def _layer_decay(encoder: nn.Module, arch: str) -> dict[str, float]:
+    """The early blocks of a transformer are the soonest ruined."""
+    try:
+        blocks = block_numbers(encoder, arch, "--layer-decay")[1]
+    except UserError:
+        return {}
+    return {"layer_decay": _rounded(LAYER_DECAY ** min(1, (USUAL_BLOCKS + 1) / (blocks + 1)))}
+
+
+def _head_settings(weights: Weights | None, settings: Settings) -> dict[str, Any]:
+    """Heads that come with the weights are kept, so they decide their own shape."""
+    tensors = weights.result if weights else {}
+    found: dict[str, Any] = {
+        name: tensors[key].shape[axis]
+        for name, (key, axis) in HEAD_SHAPES.items()
+        if key in tensors
+    }
+    if settings.was_given("separate_ibot_head") and not vars(settings)["separate_ibot_head"]:
+        found.pop("ibot_bottleneck_dim", None)
+    return found | {"separate_ibot_head": True} if "ibot_bottleneck_dim" in found else found
+
+
+def _optimizer_settings(
+    adapted: Settings, plain: Settings, has_statistics: bool, has_heads: bool
+) -> dict[str, Any]:
+    """`plain` has the method's published defaults, and `adapted` those for pretrained weights."""
+    in_file = stated_optimizer(read_config(plain.ds_config))
+    has_lr = plain.was_given("lr") or "lr" in in_file
+    # An --lr of the size that LARS or SGD takes was not meant for AdamW.
+    is_published = has_lr and plain.lr >= plain.defaults.get("lr", math.inf) / 4
+    keeps_own = is_published or plain.was_given("optimizer") or "optimizer" in in_file
+    optimizer = plain.optimizer if keeps_own else "adamw"
+    values: dict[str, Any] = {"optimizer": optimizer}
+    if optimizer == "adamw" and "weight_decay" not in in_file:
+        values["weight_decay"] = 0.04
+    rates, adapted = adapted.adapting_lr, adapted.model_copy(update={"lr": 1.0})
+    growth = math.sqrt(min(adapted.effective_batch, LARGEST_SCALED_BATCH) / USUAL_BATCH)
+    usual = rates.with_batch_norm if has_statistics else rates.without_batch_norm
+    if not has_lr:  # it is given before its scaling by the batch, as the flag is
+        values["lr"] = _rounded(growth * PEAK_LR.get(optimizer, usual) / adapted.scaled_lr)
+    if optimizer == "adamw" and not has_heads:
+        peak = max(values.get("lr", plain.lr) * adapted.scaled_lr, growth * usual)
+        if (scale := _rounded(growth * rates.new_heads / peak)) > 1.1:
+            values["head_lr_scale"] = scale
+    if rates.new_heads > usual and not has_heads:
+        values["freeze_encoder_steps"] = HEAD_STEPS
+    return values
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
