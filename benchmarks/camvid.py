@@ -33,7 +33,8 @@ def distill(flags: str) -> Experiment:
 
 def contrast(method: str, flags: str = "") -> Experiment:
     both = f"--pretrained {RESNET} --cropsize 96 -b 16 --iters 60 --optimizer adamw --no-scale-lr"
-    both += " --lr 1e-4 --moco-t 0.2 --moco-mlp-dim 1024"
+    both += " --lr 1e-4 --moco-t 0.2 --moco-mlp-dim 1024 --wd 0.1 --decay-norm-bias"
+    both += " --no-freeze-bn --head-lr-scale 1 --freeze-encoder-steps 0"
     own, data = ("", "pairs") if method == "semcl" else ("--warmup-epochs 0.34", "train")
     return Experiment("--cropsize 224", f"--method {method} {both} {own} {flags}", data=data)
 

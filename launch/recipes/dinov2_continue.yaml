@@ -1,5 +1,5 @@
 # Continues released DINOv2 weights on your own images. Give it --pretrained and --data.
-# docs/continuing.md says what each line is for.
+# These are DINOv2's defaults for pretrained weights, but with one learning rate at any batch.
 method: dinov2
 batch_size: 64
 iters: 5000

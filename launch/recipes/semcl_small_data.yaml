@@ -9,3 +9,7 @@ iters: 60
 scale_lr: false
 lr: 1.0e-4
 moco_mlp_dim: 1024
+head_lr_scale: 1
+freeze_encoder_steps: 0
+weight_decay: 0.1
+decay_norm_bias: true

@@ -86,8 +86,9 @@ class Saver:
         for name, part, tensors in self._files():
             watchdog.note_progress()
             if tensors:
-                own[name] = self._writer.submit(_write_file, aside / name, part, tensors)
+                # Counted first, since the writer empties the dict as it goes.
                 unwritten.append((name, sum(tensor.nbytes for tensor in tensors.values())))
+                own[name] = self._writer.submit(_write_file, aside / name, part, tensors)
                 del tensors
             while sum(size for _, size in unwritten) > room:
                 wait([own[unwritten.popleft()[0]]])  # a failure is raised with the others, later

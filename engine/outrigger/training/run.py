@@ -133,8 +133,11 @@ def _conclude(trainer: Trainer, last: StepRecord) -> None:
     # A job that was asked to leave has little time, and one step makes no curve.
     if collectives.rank() == 0 and not last.stop and last.step > 1:
         draw_curves(folder, trainer.method.score_name, last.terms)
-    if trainer.engine.updates == 0:
-        log.warning("every step overflowed and was skipped, so the weights have not moved")
+    if trainer.engine.updates == 0 and last.step == trainer.length.steps:
+        raise UserError(
+            "every step overflowed and was skipped, so the weights have not moved; give the loss "
+            "scale more steps to settle, or use --precision bf16"
+        )
     if last.step < trainer.length.steps:
         why = f", because {EXPLANATIONS[last.stop]}" if last.stop else ""
         log.info("paused after step %d%s; `--resume auto` continues the run", last.step, why)

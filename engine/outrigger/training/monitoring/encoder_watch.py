@@ -50,6 +50,7 @@ class EncoderWatch:
         self._gap = min(max(FIRST_LOOK, self.last // LOOKS_IN_A_RUN), LONGEST_GAP)
         self._first = min(FIRST_LOOK, math.ceil(self.last / 3))
         self._state: dict[str, Any] = {"start": {}, "fell_at": None}
+        self._scores: dict[str, Score] = {}
         self._is_alarmed = False
 
     def describe(self) -> dict[str, str]:
@@ -119,9 +120,10 @@ class EncoderWatch:
         state = self._state
         if not step:
             state["start"] = {metric: x for metric, (x, _) in scored.items() if math.isfinite(x)}
-        scores = {
+        scores = self._scores  # the labelled one stands until it is next due
+        scores |= {
             metric: Score(metric, state["start"][metric], *found)
-            for metric, found in reversed(scored.items())
+            for metric, found in scored.items()
             if metric in state["start"]
         }
         fallen = [score for score in scores.values() if score.has_fallen]

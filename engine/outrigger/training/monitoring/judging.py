@@ -55,7 +55,7 @@ def judge(
     `fell_at` is the first step at which view matching had fallen. Training on pairs of views
     brings that score back, but not what the starting weights knew.
     """
-    reason = ", and ".join(map(str, scores.values()))
+    reason = ", and ".join(str(scores[metric]) for metric in NAMES if metric in scores)
     labelled = next((score for metric, score in scores.items() if metric != VIEWS), None)
     if labelled and labelled.has_risen:
         return "better", reason
