@@ -3,6 +3,7 @@
 docs/examples has one of each. These names keep working in later releases.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from outrigger import plugin_loading
 from outrigger.data.plugin_augmentations import AUGMENTATIONS, Augmentation
 from outrigger.data.views import View
 from outrigger.methods.base import Losses, Method, student_encoder
-from outrigger.methods.registry import METHODS, REPLACEABLE
+from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.architectures import ALIASES
@@ -53,13 +54,20 @@ def register_method(name: str) -> Callable[[M], M]:
     """Decorate a subclass of `Method`, to make it `--method NAME`."""
 
     def register(method: M) -> M:
-        if METHODS.get(name.lower()) not in (None, *REPLACEABLE):
+        if name.lower() in METHODS:
             raise UserError(f"there is a method {name} already; give yours another name")
         lacking = {*method.__abstractmethods__, *{"Settings"} - set(dir(method))}
         if method.loss is Method.loss and method.student_losses is Method.student_losses:
             lacking.add("loss")
         if missing := sorted(lacking):
             raise UserError(f"the method {name} has to define {', '.join(missing)}")
+        heirs = method.Settings.__mro__[: method.Settings.__mro__.index(Settings)]
+        own = {field for heir in heirs for field in inspect.get_annotations(heir)}
+        if clashing := sorted(own & Settings.model_fields.keys()):
+            raise UserError(
+                f"the method {name} declares {', '.join(clashing)}, which every method has "
+                "already; rename yours, or give the shared one another value in `defaults`"
+            )
         METHODS[name.lower()] = method
         plugin_loading.note_origin(method.__module__)
         return method

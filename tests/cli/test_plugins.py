@@ -57,18 +57,6 @@ def test_simclr_trains_as_documented(folder):
     assert Result.read(folder / "runs/simclr").metrics[-1]["grad_norm"] > 0
 
 
-def register_as_dinov2():
-    from outrigger import plugin
-    from outrigger.methods.registry import METHODS
-
-    plugin.register_method("dinov2")(own := runpy.run_path("byol.py")["Byol"])
-    assert METHODS["dinov2"] is own
-
-
-def test_a_plug_in_keeps_a_name_that_a_later_release_has_taken(folder):
-    in_fresh_process(folder, [{}], register_as_dinov2)
-
-
 def test_the_encoder_trains_and_its_export_loads_in_timm(folder):
     train = f"{documented('train --plugin little_net')} {SHORT} --moco-mlp-dim 16"
     in_fresh_process(folder, on_hosts(1), command, train)
@@ -191,7 +179,13 @@ def test_names_that_are_taken_and_methods_that_are_not_whole_are_refused():
         plugin.register_encoder("resnet50")(TinyConvNet)
     with pytest.raises(UserError, match="a method MoCoV3 already"):
         plugin.register_method("MoCoV3")(MoCoV3)
-    with pytest.raises(UserError, match="define Settings, build, chance_loss, loss, rates, views"):
+
+    class Clashing(MoCoV3.Settings):
+        jitter: float = plugin.setting("which the shared flag would override", 1.0)
+
+    with pytest.raises(UserError, match="declares jitter, which every method has already"):
+        plugin.register_method("clashing")(type("Clash", (MoCoV3,), {"Settings": Clashing}))
+    with pytest.raises(UserError, match="define Settings, build, loss, rates, views"):
         plugin.register_method("empty")(type("Empty", (plugin.Method,), {}))
 
 

@@ -16,10 +16,8 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.preview import write_preview
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View, draw, render
-from outrigger.methods.mocov3 import MoCoV3
 from outrigger.methods.recipes import resolve, to_yaml
 from outrigger.methods.registry import METHODS, default_views
-from outrigger.plugin import setting
 from outrigger_data.errors import UserError
 from support import small_runs
 from support.harness import Result
@@ -165,16 +163,6 @@ def test_mistakes_are_named(flags, message):
 def test_a_crop_setting_is_refused_where_nothing_is_cropped_at_random():
     with pytest.raises(UserError, match="leave --crop-ratio out"):
         views_of("--crop-ratio 1 1", [WHOLE])
-
-
-def test_a_plugins_own_setting_of_the_same_name_keeps_its_flag_and_meaning(monkeypatch):
-    class OlderSettings(MoCoV3.Settings):
-        jitter: float = setting("which the plug-in reads itself", 1.0)
-
-    monkeypatch.setitem(METHODS, "older", type("Older", (MoCoV3,), {"Settings": OlderSettings}))
-    flags = "--method older --jitter 0.5 --vflip-p 1"
-    assert settings_of(flags).jitter == 0.5
-    assert views_of(flags) == views_of("--vflip-p 1")
 
 
 def test_the_preview_draws_what_flags_and_a_saved_recipe_say(tmp_path):

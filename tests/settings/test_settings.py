@@ -100,8 +100,6 @@ def test_a_flag_that_is_like_none_of_ours_gets_no_suggestion(flag):
     ("line", "message"),
     [
         ("--epoch 3", "unknown flag --epoch; did you mean --epochs?"),
-        ("--world-size 8", "--world-size has no meaning here; the launcher sets that"),
-        ("--start-epoch=3", "use `--resume auto`"),
         ("--queue 100", "--queue belongs to seed, not mocov3"),
         ("--moco-m 1.5", "--moco-m is '1.5', but it should be less than or equal to 1"),
         ("--lr nan", "--lr is 'nan', but it should be a finite number"),

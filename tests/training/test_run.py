@@ -275,17 +275,9 @@ def test_the_folder_holds_the_run_and_its_config_repeats_it(run, ranks, tmp_path
     assert (tmp_path / "again/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_run_that_began_with_the_methods_defaults_keeps_them_under_its_command(
-    ranks, data, tmp_path
-):
+def test_the_log_says_which_defaults_the_optimizer_brought(ranks, data, tmp_path):
     values = SMALL | {"data": data["images"], "moco_mlp_dim": 8, "precision": "fp32"}
-    values |= {"optimizer": "adamw", "resume": "auto", "output_dir": tmp_path / "old"}
-    ranks(1)(train, values | {"lr": 0.6, "weight_decay": 1e-6, "stop_after": 1})
-    for stop in (2, 3):
-        ranks(1)(train, values | {"stop_after": stop})
-    assert Result.read(tmp_path / "old").checkpoint.manifest["settings"]["lr"] == 0.6
-    assert "the run keeps --lr 0.6" in (tmp_path / "old/train.log").read_text()
-
+    values["optimizer"] = "adamw"
     ranks(1)(train, values | {"output_dir": tmp_path / "new", "stop_after": 1})
     log = (tmp_path / "new/train.log").read_text()
     assert "by adamw's default: --lr 0.00015, --weight-decay 0.1" in log

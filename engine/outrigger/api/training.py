@@ -75,7 +75,7 @@ def train(
 
 def check_before_start(settings: Settings, ranks: int | None) -> int:
     """Refuse what can be known to fail before any rank starts, and return how many there are."""
-    for tracker in settings.shared("report_to") or ():
+    for tracker in settings.report_to or ():
         require(tracker, f"--report-to {tracker}")
     is_rank = environment.is_rank(ranks)
     count = (

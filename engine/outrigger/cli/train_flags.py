@@ -8,25 +8,10 @@ from typing import Any, Literal, get_args, get_origin
 from outrigger.cli.parser import Parser
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
 from outrigger.methods.recipes import flag, read_recipe, resolve, suggestion
-from outrigger.settings.definitions import SEVERAL_VALUES, Settings, declared, is_taken
+from outrigger.settings.definitions import SEVERAL_VALUES, Settings, declared
 from outrigger.settings.shipped_files import shipped_recipes
 from outrigger_data.errors import UserError
 from outrigger_data.storage.redaction import without_secrets
-
-_LAUNCHER = (
-    "the launcher sets that: use `outrigger train --ranks N` or `deepspeed --hostfile HOSTS`"
-)
-RETIRED = {
-    "--dist-url": _LAUNCHER,
-    "--dist-backend": _LAUNCHER,
-    "--world-size": _LAUNCHER,
-    "--rank": _LAUNCHER,
-    "--distributed": _LAUNCHER,
-    "--multiprocessing-distributed": _LAUNCHER,
-    "--gpu": "choose GPUs with CUDA_VISIBLE_DEVICES, or with `deepspeed --include`",
-    "--start-epoch": "a checkpoint knows its position: use `--resume auto`",
-    "--dataset": "choose with `outrigger shard pairs --dataset`, or list several sets in --data",
-}
 
 
 def add_settings(parser: Parser, argv: Sequence[str] = ()) -> None:
@@ -78,7 +63,7 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
         options |= {"nargs": "+", "action": "extend"}
     elif name == "val_data":
         options["nargs"] = "+"  # given again, it replaces
-    elif name in SEVERAL_VALUES and not is_taken(settings, name):
+    elif name in SEVERAL_VALUES:
         options = {"nargs": "+", "metavar": SEVERAL_VALUES[name]}
     elif get_origin(field.annotation) is Literal:
         options["metavar"] = "|".join(get_args(field.annotation))
@@ -119,8 +104,6 @@ def parse_settings(parser: Parser, argv: list[str]) -> tuple[Settings, argparse.
     names = {name for method in method_settings().values() for name in method.model_fields}
     for word in unknown:
         typed = word.partition("=")[0]
-        if typed in RETIRED:
-            raise UserError(f"{typed} has no meaning here; {RETIRED[typed]}")
         if typed.startswith("-"):
             raise UserError(f"unknown flag {typed}{suggestion(typed, map(flag, names))}")
     if unknown:

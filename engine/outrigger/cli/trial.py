@@ -16,7 +16,6 @@ from outrigger.runtime.distributed import (
     job,
     launcher,
 )
-from outrigger.settings.definitions import is_taken
 from outrigger.tuning.trial_processes import ANSWER, DS_CONFIG, LOG, REQUEST
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
@@ -65,8 +64,7 @@ def as_rank(folder: Path, request: dict[str, Any]) -> None:
         }
         flags = [*request["flags"], f"--ds-config={folder / DS_CONFIG}"]  # and its optimizer
         settings = parse_settings(parser, flags)[0]
-        shared = {name: value for name, value in own.items() if not is_taken(type(settings), name)}
-        settings = settings.model_copy(update=shared)
+        settings = settings.model_copy(update=own)
         measured = measure(settings, request["generated"])
     except Exception as error:
         if diagnosis.exhausted_memory(error):

@@ -16,17 +16,17 @@ _PROBABILITY_OF = {"jitter": "jitter_p", "blur_sigma": "blur_p", "solarize_thres
 def with_settings(views: Sequence[View], settings: Settings) -> tuple[View, ...]:
     """Return a method's `views`, changed only in what the settings give."""
     for name in PROBABILITIES:
-        if given := settings.shared(name):
+        if given := getattr(settings, name):
             views = _with_probability(views, name, given)
-    if width := settings.shared("cropwidth"):
+    if width := settings.cropwidth:
         views = _with_width(views, width)
     for name in ("crop_ratio", *_PROBABILITY_OF):
-        if (value := settings.shared(name)) is not None:
+        if (value := getattr(settings, name)) is not None:
             change: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value}
             views = [replace(view, **change) for view in views]
-    if largest := settings.shared("crop_max"):
+    if largest := settings.crop_max:
         views = _with_crop_max(views, largest)
-    if words := settings.shared("augment"):
+    if words := settings.augment:
         chosen = tuple(choose(*name_and_probability(word)) for word in words)
         views = [replace(view, _augment=chosen) for view in views]
     _check_each_has_an_effect(views, settings)
@@ -86,15 +86,15 @@ def _with_crop_max(views: Sequence[View], largest: float) -> list[View]:
 
 def _check_each_has_an_effect(views: Sequence[View], settings: Settings) -> None:
     for name in ("crop_max", "crop_ratio"):
-        if settings.shared(name) and not any(view.crop_area for view in views):
+        if getattr(settings, name) and not any(view.crop_area for view in views):
             raise UserError(f"the method takes no random resized crops; leave {flag(name)} out")
     for name, probability in _PROBABILITY_OF.items():
-        is_alone = settings.shared(name) is not None and not settings.shared(probability)
+        is_alone = getattr(settings, name) is not None and not getattr(settings, probability)
         if is_alone and not any(getattr(view, probability) for view in views):
             raise UserError(
                 f"{flag(name)} sets the strength of an augmentation that no view uses; "
                 f"add {flag(probability)}, or leave it out"
             )
-    is_alone = settings.shared("jitter_p") and not settings.shared("jitter")
+    is_alone = settings.jitter_p and not settings.jitter
     if is_alone and any(view.jitter_p and not any(view.jitter) for view in views):
         raise UserError("--jitter-p reaches a view that has no jitter strengths; add --jitter")

@@ -1,5 +1,6 @@
 """What the training loop asks of a method."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -85,9 +86,9 @@ class Method(ABC, Generic[S]):
     def rates(self, step: int, length: Length) -> Rates:
         """Return the schedules' values at `step`, counted from 0."""
 
-    @abstractmethod
     def chance_loss(self) -> float:
-        """Return the loss of a student that cannot tell any candidates apart."""
+        """Return the loss of a student that cannot tell any candidates apart, for the log."""
+        return math.nan
 
     def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor | Mapping[str, Tensor]:
         """Return the mean loss of `queries`, `(rows, views, dim)`, or its terms by name.
@@ -166,17 +167,17 @@ def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:
 
     `options` go to `build_encoder`: `model_args` for timm, and `extra_sizes` of other views.
     """
-    options.setdefault("drop_path", settings.shared("drop_path"))
+    options.setdefault("drop_path", settings.drop_path)
     options["model_args"] = settings._model_args | dict(options.get("model_args") or {})
-    if width := settings.shared("cropwidth"):
+    if width := settings.cropwidth:
         options["extra_sizes"] = (*options.get("extra_sizes", ()), width)
     encoder = build_encoder(
         settings.arch, settings.cropsize, output_stride=settings.output_stride, **options
     )
     if settings.stop_grad_conv1:
         freeze_stem(encoder)
-    if count := settings.shared("freeze_blocks"):
+    if count := settings.freeze_blocks:
         freeze_blocks(encoder.module, settings.arch, count)
-    if settings.shared("freeze_bn"):
+    if settings.freeze_bn:
         freeze_statistics(encoder.module)
     return encoder

@@ -19,9 +19,6 @@ METHODS: dict[str, type[Method[Any]]] = {
     "distill": Distill,
 }
 
-REPLACEABLE = (DinoV2, Distill)
-"""A plug-in may be older than these, and have taken their names."""
-
 
 def default_views(method: str, cropsize: int | None = None) -> tuple[View, ...]:
     """Return a method's views under its default settings."""

@@ -34,7 +34,7 @@ def half_cosine(start: float, end: float, progress: float) -> float:
 
 
 def weight_decay_at(step: int, length: Length, settings: Settings) -> float:
-    if (end := settings.shared("weight_decay_end")) is None:
+    if (end := settings.weight_decay_end) is None:
         return settings.weight_decay
     return half_cosine(settings.weight_decay, end, step / length.steps)
 

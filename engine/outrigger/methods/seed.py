@@ -45,7 +45,7 @@ class Seed(Method[SeedSettings]):
             settings,
             family=settings.teacher_ssl,
             dim=settings.dim,
-            sizes=[settings.cropsize, *filter(None, [settings.shared("cropwidth")]), *patch_sizes],
+            sizes=[settings.cropsize, *filter(None, [settings.cropwidth]), *patch_sizes],
         )
         found = {"teacher_arch": teacher.arch, "teacher_ssl": teacher.family, "dim": teacher.dim}
         encoder = student_encoder(settings, style="seed", extra_sizes=patch_sizes)

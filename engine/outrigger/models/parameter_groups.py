@@ -32,19 +32,19 @@ def parameter_groups(
 ) -> dict[nn.Parameter, ParameterGroup]:
     """Return the group of each trained parameter: the flags' choice, as `regroup` changes it."""
     depths: dict[str, int] = {}
-    decay, decays_all = settings.shared("layer_decay"), settings.shared("decay_norm_bias")
+    decay, decays_all = settings.layer_decay, settings.decay_norm_bias
     if decay < 1:
         numbers, blocks = block_numbers(student.encoder, settings.arch, "--layer-decay")
         depths = {f"encoder.{name}": blocks + 1 - number for name, number in numbers.items()}
         # What a network holds outside its encoder and heads, such as a mask token, is an input.
         depths |= {name: blocks + 1 for name, _ in student.named_parameters(recurse=False)}
     # Equal groups share their kernels, so the encoder's is set apart only where it must be.
-    schedule = ENCODER if settings.shared("freeze_encoder_steps") else ""
+    schedule = ENCODER if settings.freeze_encoder_steps else ""
 
     def group(name: str, parameter: nn.Parameter) -> ParameterGroup:
         decay_scale = float(decays_all or parameter.ndim > 1)
         if "." in name and not name.startswith("encoder."):
-            return ParameterGroup(settings.shared("head_lr_scale"), decay_scale)
+            return ParameterGroup(settings.head_lr_scale, decay_scale)
         return ParameterGroup(decay ** depths.get(name, 0), decay_scale, schedule)
 
     return {

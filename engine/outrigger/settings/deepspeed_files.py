@@ -105,7 +105,7 @@ def defaults_from(config: dict[str, Any], plain: Settings) -> dict[str, Any]:
     """Return what the file changes in `plain`: whatever no flag or recipe gave."""
     stated, values = stated_optimizer(config), dict[str, Any]()
     if at(config, "wandb.enabled") is True:
-        values["report_to"] = [*(plain.shared("report_to") or ()), "wandb"]
+        values["report_to"] = [*(plain.report_to or ()), "wandb"]
     kind = stated.get("optimizer", plain.optimizer)
     if kind != plain.optimizer:
         if plain.was_given("optimizer") or kind not in OPTIMIZERS.values():

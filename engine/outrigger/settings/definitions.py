@@ -1,6 +1,5 @@
 """The settings that every method shares. Each field is a flag, a recipe key, a help and a check."""
 
-import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -389,7 +388,7 @@ class Settings(BaseModel):
     def _changes_what_is_safe(self) -> Self:
         safe = [name for name in SAFE_TO_CHANGE if name in type(self).model_fields]
         safe.append(PLUGIN)
-        for name in self.shared("allow_change") or ():
+        for name in self.allow_change or ():
             is_free = name in type(self).model_fields and declared(type(self), name)["may_change"]
             if name not in safe and not is_free:
                 raise ValueError(
@@ -400,7 +399,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _repeats_each_set(self) -> Self:
-        if (repeats := self.shared("data_repeats")) and len(repeats) != len(self.data):
+        if (repeats := self.data_repeats) and len(repeats) != len(self.data):
             raise ValueError(
                 f"--data names {len(self.data)} and --data-repeats has {len(repeats)}; give one "
                 "number for each, and put a pattern in quotes so that it counts as one"
@@ -432,13 +431,13 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _augments_in_order(self) -> Self:
-        if self.shared("augment") and self.shared("augment_on") == "device":
+        if self.augment and self.augment_on == "device":
             raise ValueError("--augment comes last, on the host, and so needs --augment-on host")
         return self
 
     @model_validator(mode="after")
     def _blurs_or_not(self) -> Self:
-        if not self.blur and any(self.shared("blur_p") or ()):
+        if not self.blur and any(self.blur_p or ()):
             raise ValueError("--no-blur contradicts --blur-p; give one of them")
         return self
 
@@ -457,7 +456,7 @@ class Settings(BaseModel):
 
     @property
     def scaled_lr(self) -> float:
-        return self.lr * self.effective_batch / 256 if self.shared("scale_lr") else self.lr
+        return self.lr * self.effective_batch / 256 if self.scale_lr else self.lr
 
     @property
     def defaults_from_optimizer(self) -> tuple[str, ...]:
@@ -481,7 +480,7 @@ class Settings(BaseModel):
         free.remove("batch_size")
         kept = {name: getattr(self, name) for name in (*self._given, *free, "arch")}
         known = {k: v for k, v in chosen.items() if k in kind.model_fields}
-        used = overridden({k: v for k, v in known.items() if not _is_a_plugins(kind, k)}, kept)
+        used = overridden(known, kept)
         try:
             settings = kind(**used)
         except ValidationError as error:
@@ -494,12 +493,6 @@ class Settings(BaseModel):
         """Whether a flag or the recipe set it."""
         return name in self._given
 
-    def shared(self, name: str) -> Any:
-        """Return a setting that plug-ins predate; its default if one has its own of that name."""
-        if is_taken(type(self), name):
-            return Settings.model_fields[name].default
-        return getattr(self, name)
-
     def mathematics(self) -> dict[str, Any]:
         """Return the values that a resumed run must share with its checkpoint."""
         values = self.model_dump(mode="json")
@@ -508,18 +501,8 @@ class Settings(BaseModel):
 
 
 def crop_in_words(settings: Settings) -> str:
-    width = settings.shared("cropwidth")
+    width = settings.cropwidth
     return f"{settings.cropsize} × {width} px" if width else f"{settings.cropsize} px"
-
-
-def is_taken(settings: type[Settings], name: str) -> bool:
-    """Whether a method declares a setting of this name itself."""
-    heirs = settings.__mro__[: settings.__mro__.index(Settings)]
-    return any(name in inspect.get_annotations(heir) for heir in heirs)
-
-
-def _is_a_plugins(settings: type[Settings], name: str) -> bool:
-    return name in Settings.model_fields and is_taken(settings, name)
 
 
 def overridden(base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

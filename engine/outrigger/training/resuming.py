@@ -72,17 +72,6 @@ FORMER_VALUES: dict[str, Any] = {
 """
 
 
-def with_former_defaults(settings: Settings, checkpoint: Checkpoint) -> Settings:
-    """Let a run's command continue it, if it began with the method's defaults for any optimizer."""
-    had = checkpoint.manifest["settings"]
-    if had["optimizer"] != settings.optimizer:
-        return settings
-    names = [n for n in settings.defaults_from_optimizer if had[n] == settings.defaults.get(n)]
-    for name in names:
-        log.warning("the run keeps %s %g, as it began", flag(name), had[name])
-    return settings.model_copy(update={name: had[name] for name in names})
-
-
 def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
     """Return all that decides the course of a run."""
     return {

@@ -57,9 +57,7 @@ def train(settings: Settings) -> None:
         order = data.order(settings.effective_batch, settings.seed)
         total = settings.iters or (settings.epochs or 0) * order.steps_per_epoch
         length = Length(total, order.steps_per_epoch)
-        if checkpoint:
-            settings = resuming.with_former_defaults(settings, checkpoint)
-        else:
+        if not checkpoint:
             settings = with_fitted_warmup(settings, length)
         is_auto, settings = settings.precision == "auto", _resolved(settings, placement)
         method = build_method(settings, placement.stage, resumes=checkpoint is not None)
@@ -74,7 +72,7 @@ def train(settings: Settings) -> None:
         identity |= {CHOSEN: chosen} if chosen else {}
         rank_consistency.check_same("data and teacher", identity)
         identity["shards"] = data.contents()  # so that a refused resume can name them
-        allowed, former = settings.shared("allow_change") or (), {}
+        allowed, former = settings.allow_change or (), {}
         identity |= (
             {SIGNATURES: found} if (found := plugin_signatures(method, views, length)) else {}
         )
@@ -91,7 +89,7 @@ def train(settings: Settings) -> None:
 
         changes = record_changes(checkpoint, former, method, length) if checkpoint else []
         stack.enter_context(downloads_as_progress(settings.timeout))
-        loader = Loader(data, order, views, placement.layout, rank, settings.shared("augment_on"))
+        loader = Loader(data, order, views, placement.layout, rank, settings.augment_on)
         starting = loader.batches(steps, settings.workers or 0, device)
         # The workers fill their queues while the engine is built. But forked now, they would keep
         # a ZeRO-3 model's whole weights in memory for the rest of the run.

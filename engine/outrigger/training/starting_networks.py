@@ -69,7 +69,7 @@ def _start(method: Method[Any]) -> str:
         )
     # A frozen teacher keeps the normalisation that it was trained with.
     student, moving = method.student, ema_teacher(method)
-    mean, std = settings.shared("mean"), settings.shared("std")
+    mean, std = settings.mean, settings.std
     if settings.pretrained not in (None, "none"):
         source = settings.pretrained
         return load_pretrained(source, settings.arch, student, moving, mean=mean, std=std)

@@ -33,10 +33,9 @@ class NoTeacher:
 class FrozenTeacher(NoTeacher):
     """In eval mode, and never changed, so it has no fp32 copy and a checkpoint nothing of it."""
 
-    def __init__(self, network: Network, placement: Placement, folds: bool) -> None:
+    def __init__(self, network: Network, placement: Placement) -> None:
         self.network = network.requires_grad_(False).eval()
-        if folds:
-            fold_norms(network)
+        fold_norms(network)
         parallelize_teacher(network, placement, sync_bn=False)
         # A convolution would otherwise copy its weight into this layout at every call.
         for layer in network.modules():

@@ -73,7 +73,7 @@ class Trainer:
         if (decay := rates.weight_decay) is None:
             decay = weight_decay_at(number, self.length, method.settings)
             rates = replace(rates, weight_decay=decay)
-        if number < method.settings.shared("freeze_encoder_steps"):
+        if number < method.settings.freeze_encoder_steps:
             rates = replace(rates, lr_of={**rates.lr_of, ENCODER: 0.0})
         _copy(self._statistics, to=self._statistics_before)
 
@@ -104,13 +104,12 @@ def _teacher(method: Method[Any], student: Engine) -> NoTeacher:
     network, settings = method.teacher, method.settings
     if network is None:
         return NoTeacher()
-    if settings.shared("drop_path") is not None:
+    if settings.drop_path is not None:
         remove_drop_path(network)
     if not method.teacher_moves:
-        is_ours = type(method).__module__.startswith("outrigger.")  # a plug-in may look inside it
-        return FrozenTeacher(network, student.placement, folds=is_ours)
+        return FrozenTeacher(network, student.placement)
     sync_bn = settings.sync_bn and settings.sync_bn_scope
-    place = settings.shared("teacher_placement")
+    place = settings.teacher_placement
     return EmaTeacher(network, student, sync_bn, method.teacher_in_eval_mode, place)
 
 

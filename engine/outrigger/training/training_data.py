@@ -11,7 +11,7 @@ SHARD_COMMANDS = {"images": "`outrigger shard folder`", "pairs": "`outrigger sha
 
 
 def open_data(settings: Settings) -> Dataset:
-    data = open_on_ranks(settings.data, settings.access, settings.shared("data_repeats"))
+    data = open_on_ranks(settings.data, settings.access, settings.data_repeats)
     wanted = METHODS[settings.method].data_kind
     if data.kind != wanted:
         raise UserError(

@@ -134,7 +134,7 @@ class MemoryModel:
 
     def _is_sharded(self, stage: int) -> bool:
         """Whether each rank has only its part of an EMA teacher's fp32 weights."""
-        is_asked = self.settings.shared("teacher_placement") != "device"
+        is_asked = self.settings.teacher_placement != "device"
         is_cut = stage == 3 or (self.width < 4 and (stage > 0 or is_asked))
         return self.workload.teacher_moves and is_cut
 
@@ -153,7 +153,7 @@ class MemoryModel:
         if not self._is_sharded(stage):
             return rounded + 4 * averaged * (self.width < 4), 0
         shard = 4 * math.ceil(averaged / self.ranks)
-        on_host = self.settings.shared("teacher_placement") == "host"
+        on_host = self.settings.teacher_placement == "host"
         return rounded + shard * (not (on_host and self.on_gpu)), shard * on_host
 
     def needed(self, peak: int) -> int:

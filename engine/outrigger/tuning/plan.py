@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from outrigger.runtime.zero.ds_config import Placement, place
 from outrigger.settings.deepspeed_files import read_config
-from outrigger.settings.definitions import Settings, is_taken
+from outrigger.settings.definitions import Settings
 from outrigger.tuning import search_space
 from outrigger.tuning.hardware import Hardware
 from outrigger.tuning.memory_model import Estimate, MemoryModel
@@ -65,9 +65,7 @@ def _with_a_teacher_that_fits(
 ) -> MemoryModel:
     """The host costs time, so it is taken only if nothing else fits. ZeRO shards the EMA anyway."""
     settings = model.settings
-    is_open = not settings.was_given("teacher_placement") and not is_taken(
-        type(settings), "teacher_placement"
-    )
+    is_open = not settings.was_given("teacher_placement")
     for where in ("device", "host") if is_open else ():
         other = replace(model, settings=settings.model_copy(update={"teacher_placement": where}))
         if any(other.estimate(candidate).peak <= other.allowed(budget) for candidate in found):

@@ -16,7 +16,7 @@ from outrigger.tuning.search_space import PLACEMENTS, Candidate
 
 def heading(plan: Plan) -> str:
     settings, hardware = plan.settings, plan.hardware
-    place = settings.shared("teacher_placement")
+    place = settings.teacher_placement
     text = (
         f"{settings.method} with {settings.arch} at {crop_in_words(settings)}: "
         f"{sum(plan.model.workload.trained) / 1e6:,.1f} M weights to train, "

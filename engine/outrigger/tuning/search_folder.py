@@ -16,7 +16,6 @@ from typing import Any
 
 from outrigger import plugin_loading
 from outrigger.runtime.distributed.launcher import free_port
-from outrigger.settings.definitions import Settings, is_taken
 from outrigger.training.resuming import FORMER_VALUES
 from outrigger.tuning.plan import Plan
 from outrigger.tuning.search import Result
@@ -126,10 +125,7 @@ def _identity(plan: Plan, generated: bool) -> str:
     settings = plan.settings
     # A new setting counts only once it is used, so that an earlier release's search goes on.
     unused = {
-        name
-        for name, former in FORMER_VALUES.items()
-        if getattr(settings, name, former) == former
-        and not (name in Settings.model_fields and is_taken(type(settings), name))
+        name for name, former in FORMER_VALUES.items() if getattr(settings, name, former) == former
     } - {"sync_bn_scope"}  # which every search has had
     compiles = {"compile": plan.hardware.on_gpu if settings.compile is None else settings.compile}
     facts = [

@@ -153,4 +153,4 @@ def _loader(method: Method[Any], data: Dataset, layout: BatchLayout) -> Loader:
     settings = method.settings
     order = data.order(settings.effective_batch, settings.seed)
     views = with_settings(method.views(settings), settings)
-    return Loader(data, order, views, layout, collectives.rank(), settings.shared("augment_on"))
+    return Loader(data, order, views, layout, collectives.rank(), settings.augment_on)

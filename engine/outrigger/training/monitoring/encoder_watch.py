@@ -147,5 +147,5 @@ class EncoderWatch:
 
     def _advice(self) -> str:
         has_statistics = any("running_" in name for name in self.copy.network.state_dict())
-        thaws = has_statistics and not self.settings.shared("freeze_bn")
+        thaws = has_statistics and not self.settings.freeze_bn
         return f"Stop the run, and start again with a lower --lr{', or --freeze-bn' * thaws}"

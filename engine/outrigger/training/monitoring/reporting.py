@@ -55,7 +55,7 @@ class Reporter(ExitStack):
             self.knn = self.enter_context(closing(LogFile(folder / KNN)))
             first = self.steps.start and self.steps.start + 1
             self.board = self.enter_context(closing(EventFile(folder / "tensorboard", first)))
-            names = self.settings.shared("report_to") or ()
+            names = self.settings.report_to or ()
             self.trackers = [self.enter_context(Tracker(name, self.settings)) for name in names]
             self.live = Live(console=console, auto_refresh=False, redirect_stdout=False)
             if console.is_terminal:
@@ -133,11 +133,11 @@ class Reporter(ExitStack):
     def _progress(self, record: StepRecord, epoch: int) -> str:
         seconds = sum(recent.seconds for recent in self.recent) / len(self.recent)
         waited = sum(recent.waited for recent in self.recent) / len(self.recent)
-        speed = self.layout.effective / seconds
+        speed, chance = self.layout.effective / seconds, self.method.chance_loss()
         parts = [
             f"step {record.step}/{self.length.steps}",
             f"epoch {epoch}/{math.ceil(self.length.epochs)}",
-            f"loss {record.loss:.4f} (chance {self.method.chance_loss():.2f})",
+            f"loss {record.loss:.4f}" + f" (chance {chance:.2f})" * math.isfinite(chance),
             *(f"{name} {value:.3f}" for name, value in record.terms.items()),
             *[f"{self.method.score_name} {record.score:.2f}"] * math.isfinite(record.score),
             *(f"{name.replace('_', ' ')} {x:.2f}" for name, x in record.view_metrics.items()),
