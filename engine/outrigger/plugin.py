@@ -20,7 +20,8 @@ from outrigger.models.architectures import ALIASES
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.pretrained.teachers import load_teacher
-from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import setting
 from outrigger.settings.methods.bases import WarmupSettings
 from outrigger_data.errors import UserError
 

@@ -13,7 +13,7 @@ import outrigger
 from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.loading import load_model
-from outrigger.training.resuming import FORMER_VALUES
+from outrigger.settings.fields import former_values
 from outrigger_data.errors import UserError
 from support.harness import Result
 from support.jobs import in_fresh_process, on_hosts
@@ -98,8 +98,9 @@ def test_every_later_setting_says_what_earlier_runs_had_and_defaults_to_it(metho
     required = {name: "x" for name in ("data", "output_dir", "distill") if name in fields}
     defaults = resolve(required | {"method": method}).mathematics()
     later = {k: v for k, v in defaults.items() if k not in FIRST_SETTINGS[method].split()}
-    assert later.keys() <= FORMER_VALUES.keys(), "add it to FORMER_VALUES in training/resuming.py"
-    assert later == {name: FORMER_VALUES[name] for name in later}
+    former = former_values(METHODS[method].Settings)
+    assert later.keys() <= former.keys(), "declare it with former=VALUE"
+    assert later == {name: former[name] for name in later}
 
 
 def resume(ranks, stored, **values):
@@ -116,7 +117,7 @@ def edit_manifest(stored, edit):
 @pytest.mark.parametrize(
     ("name", "sections", "former", "other"),
     [
-        ("sync_bn_scope", ["identity", "settings"], "job", "host"),  # in FORMER_VALUES
+        ("sync_bn_scope", ["identity", "settings"], "job", "host"),  # by its `former`
         ("clip_grad", ["identity", "settings"], 0.0, 1.0),  # by its default, as a plug-in's is
         ("crop_min", ["identity", "settings"], 0.08, 0.5),  # by its method's default
         ("lr", ["identity"], 0.1, 0.6),  # recorded, but not yet compared

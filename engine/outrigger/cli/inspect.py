@@ -6,7 +6,9 @@ from pathlib import Path
 
 from outrigger.cli.parser import Parser
 from outrigger.data.dataset import Dataset
-from outrigger.settings.definitions import AUGMENTATION_SETTINGS, SEVERAL_VALUES, Settings, flag
+from outrigger.settings.augmentation import AugmentationSettings
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import declared, flag
 from outrigger_data import flag_types
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped, printable
@@ -16,7 +18,10 @@ from outrigger_data.shards.shard_sets import ShardSet, renumbering, union, warn_
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.terminal import TerminalObserver, narrating, plain_console, print_dataset
 
-_VIEW_FLAGS = ("method", "cropsize", "crop_min", "blur", *AUGMENTATION_SETTINGS)
+_VIEW_FLAGS = (
+    "method",
+    *(name for name in AugmentationSettings.model_fields if name != "augment_on"),
+)
 
 
 def main(argv: list[str]) -> None:
@@ -112,11 +117,12 @@ def _parser() -> Parser:
     add("--config", type=Path, metavar="RECIPE.yaml", help="draw the views of a recipe or a run")
     add = parser.add_argument_group("the preview's augmentations, as in `train`").add_argument
     add("--blur", action=switch, help=Settings.model_fields["blur"].description)
-    for name in ("crop_min", *AUGMENTATION_SETTINGS):
+    for name in (name for name in _VIEW_FLAGS if name not in ("method", "cropsize", "blur")):
+        several = declared(Settings, name).several
         add(
             flag(name),
-            nargs="+" if name in SEVERAL_VALUES else None,
-            metavar=SEVERAL_VALUES.get(name, "X"),
+            nargs="+" if several else None,
+            metavar=several or "X",
             help=Settings.model_fields[name].description,
         )
     return parser

@@ -8,7 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 from outrigger.cli.parser import Parser
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
 from outrigger.methods.recipes import flag, read_recipe, resolve, suggestion
-from outrigger.settings.definitions import SEVERAL_VALUES, Settings, declared
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import declared
 from outrigger.settings.shipped_files import shipped_recipes
 from outrigger_data.errors import UserError
 from outrigger_data.storage.redaction import without_secrets
@@ -63,8 +64,8 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
         options |= {"nargs": "+", "action": "extend"}
     elif name == "val_data":
         options["nargs"] = "+"  # given again, it replaces
-    elif name in SEVERAL_VALUES:
-        options = {"nargs": "+", "metavar": SEVERAL_VALUES[name]}
+    elif several := declared(settings, name).several:
+        options = {"nargs": "+", "metavar": several}
     elif get_origin(field.annotation) is Literal:
         options["metavar"] = "|".join(get_args(field.annotation))
     elif name == "method":
@@ -75,7 +76,7 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
         options |= {"nargs": "?", "const": "timm", "metavar": "SOURCE"}
     group.add_argument(
         flag(name),
-        *declared(settings, name)["also"],
+        *declared(settings, name).also,
         dest=name,
         default=argparse.SUPPRESS,
         help=f"{field.description}{_defaults(name, methods)}".replace("%", "%%"),

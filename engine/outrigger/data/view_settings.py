@@ -6,7 +6,9 @@ from typing import Any
 
 from outrigger.data.plugin_augmentations import choose
 from outrigger.data.views import View
-from outrigger.settings.definitions import PROBABILITIES, Settings, flag
+from outrigger.settings.augmentation import PROBABILITIES
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import flag
 from outrigger.settings.value_types import name_and_probability
 from outrigger_data.errors import UserError
 

@@ -7,13 +7,14 @@ from outrigger.checkpoint.verdicts import in_words
 from outrigger.methods.recipes import as_yaml
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import HUB_NAME
-from outrigger.settings.definitions import Settings, declared
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import declared
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.storage.redaction import without_url_paths
 
 # What a resume may change says where and how a job ran, and is no part of the recipe, bar these.
 RECIPE_TOO = {"pretrained", "batch_size", "grad_accum", "precision"}
-LEFT_OUT = {n for n in Settings.model_fields if declared(Settings, n)["may_change"]} - RECIPE_TOO
+LEFT_OUT = {n for n in Settings.model_fields if declared(Settings, n).may_change} - RECIPE_TOO
 SOURCES = ("pretrained", "distill")
 
 

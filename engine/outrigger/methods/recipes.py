@@ -11,7 +11,8 @@ from ruamel.yaml import YAML
 
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings, open_methods
 from outrigger.settings.deepspeed_files import defaults_from, read_config
-from outrigger.settings.definitions import Settings, declared, flag, overridden
+from outrigger.settings.definitions import Settings, overridden
+from outrigger.settings.fields import declared, flag
 from outrigger.settings.shipped_files import shipped_recipes
 from outrigger.settings.yaml_files import parse_yaml
 from outrigger_data.errors import UserError, shortened, some
@@ -125,7 +126,7 @@ def by_field_name(stored: dict[Any, Any], path: object) -> dict[str, Any]:
         spelling.lstrip("-").replace("-", "_"): name
         for method in method_settings().values()
         for name in method.model_fields
-        for spelling in (name, *declared(method, name)["also"])
+        for spelling in (name, *declared(method, name).also)
     }
     values: dict[str, Any] = {}
     for key, value in stored.items():
@@ -139,7 +140,8 @@ def by_field_name(stored: dict[Any, Any], path: object) -> dict[str, Any]:
 
 
 def to_yaml(settings: Settings) -> str:
-    return as_yaml({"version": VERSION, **settings.model_dump(mode="json", exclude=NOT_SAVED)})
+    values = settings.model_dump(mode="json", exclude=NOT_SAVED)
+    return as_yaml({"version": VERSION, "method": settings.method, **values})
 
 
 def as_yaml(values: dict[str, Any]) -> str:

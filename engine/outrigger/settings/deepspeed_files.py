@@ -6,7 +6,8 @@ from typing import Any
 
 import hjson
 
-from outrigger.settings.definitions import Settings, flag
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import flag
 from outrigger.settings.shipped_files import DS_CONFIG_FOLDER
 from outrigger.settings.value_types import DS_CONFIGS
 from outrigger_data.errors import UserError

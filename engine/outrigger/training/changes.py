@@ -7,7 +7,7 @@ from typing import Any
 from outrigger.checkpoint.format import Checkpoint
 from outrigger.methods.base import Method
 from outrigger.methods.schedules import Length, weight_decay_at
-from outrigger.settings.definitions import flag
+from outrigger.settings.fields import flag
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from collections import Counter
 from importlib.metadata import version
 from typing import Any
 
-from outrigger.methods.recipes import flag
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.zero.ds_config import Placement
 from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import flag
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)

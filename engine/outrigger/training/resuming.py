@@ -13,11 +13,11 @@ from outrigger.checkpoint.format import Checkpoint
 from outrigger.data import sample_order
 from outrigger.data.dataset import Dataset
 from outrigger.methods.base import Method, ema_teacher
-from outrigger.methods.recipes import flag
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.network import Network
 from outrigger.runtime.zero.engine import Engine
-from outrigger.settings.definitions import SAFE_TO_CHANGE, Settings
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import declared, flag, former_values
 from outrigger.training.plugin_changes import SIGNATURES
 from outrigger_data.errors import UserError, some
 from outrigger_data.shards.index import OFFSETS_VERSION
@@ -29,47 +29,8 @@ LENGTHS = ("epochs", "iters")
 NOT_COMPARED = ("shards", SIGNATURES)
 """Of the identity, by equality."""
 
-FORMER_VALUES: dict[str, Any] = {
-    "sync_bn_scope": "job",
-    "scale_lr": True,
-    "freeze_blocks": 0,
-    "freeze_bn": False,
-    "drop_path": None,
-    "weight_decay_end": None,
-    "decay_norm_bias": True,
-    "layer_decay": 1.0,
-    "cropwidth": None,
-    "crop_max": None,
-    "crop_ratio": None,
-    "jitter": None,
-    "jitter_p": None,
-    "grey_p": None,
-    "blur_p": None,
-    "blur_sigma": None,
-    "solarize_p": None,
-    "solarize_threshold": None,
-    "hflip_p": None,
-    "vflip_p": None,
-    "rot90_p": None,
-    "augment": None,
-    "mean": None,
-    "std": None,
-    "crop_object": 0.0,
-    "data_repeats": None,
-    "report_to": None,
-    "allow_change": None,
-    "teacher_placement": "device",
-    "augment_on": "host",
-    "smooth_lr": False,
-    "freeze_encoder_steps": 0,
-    "ibot_bottleneck_dim": None,
-    "teacher_version": 1,
-    "head_lr_scale": 1.0,
-}
-"""For each setting that some checkpoints predate, the value that their runs had in effect.
-
-`tests/training/test_stored.py` fails until a new setting has its line here.
-"""
+FORMER_FACTS = {"teacher_version": 1}
+"""What earlier runs had for those parts of the identity that are not settings."""
 
 
 def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
@@ -110,7 +71,9 @@ def check_same_run(
         differences.append(difference(before["shards"], identity["shards"]))
     if differences:
         names = [name for name in refused if name not in LENGTHS or now[name] is not None]
-        is_safe = set(refused) <= set(SAFE_TO_CHANGE)
+        is_safe = all(
+            n in settings.model_fields and declared(settings, n).allow_change for n in refused
+        )
         change = f"to go on with the change, add `--allow-change {' '.join(names)}`; " * is_safe
         raise UserError(
             f"{checkpoint.path} is from a different run: {'; '.join(differences)}. To continue it, "
@@ -124,7 +87,7 @@ def _values_in_effect(
     checkpoint: Checkpoint, names: list[str], settings: type[Settings]
 ) -> dict[str, Any]:
     """Return what the checkpoint's run had for those of `names` where that can be known."""
-    known = FORMER_VALUES | checkpoint.manifest["settings"]
+    known = FORMER_FACTS | former_values(settings) | checkpoint.manifest["settings"]
     for name in set(names) & settings.model_fields.keys() - known.keys():  # a plug-in's
         field = settings.model_fields[name]
         if name in settings.defaults or not field.is_required():

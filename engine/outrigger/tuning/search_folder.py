@@ -16,7 +16,7 @@ from typing import Any
 
 from outrigger import plugin_loading
 from outrigger.runtime.distributed.launcher import free_port
-from outrigger.training.resuming import FORMER_VALUES
+from outrigger.settings.fields import former_values
 from outrigger.tuning.plan import Plan
 from outrigger.tuning.search import Result
 from outrigger.tuning.search_space import Candidate, ds_config
@@ -125,7 +125,9 @@ def _identity(plan: Plan, generated: bool) -> str:
     settings = plan.settings
     # A new setting counts only once it is used, so that an earlier release's search goes on.
     unused = {
-        name for name, former in FORMER_VALUES.items() if getattr(settings, name, former) == former
+        name
+        for name, former in former_values(type(settings)).items()
+        if getattr(settings, name) == former
     } - {"sync_bn_scope"}  # which every search has had
     compiles = {"compile": plan.hardware.on_gpu if settings.compile is None else settings.compile}
     facts = [

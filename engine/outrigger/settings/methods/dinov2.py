@@ -5,18 +5,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from outrigger.settings.definitions import AdaptingLr, Settings, setting
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import setting
+from outrigger.settings.optimizer import AdaptingLr
 from outrigger.settings.value_types import LowerCase, up_to
-from outrigger_data.limits import (
-    LARGEST_CROP,
-    MOST_LOCAL_CROPS,
-    MOST_PROTOTYPES,
-    WIDEST_HEAD,
-)
+from outrigger_data.limits import LARGEST_CROP, MOST_LOCAL_CROPS, MOST_PROTOTYPES, WIDEST_HEAD
 
 
 def share(help: str, default: float) -> Any:
-    return setting(f"share of the run in which {help}", default, ge=0, le=1)
+    return setting(f"share of the run in which {help}", default, ge=0, le=1, allow_change=True)
 
 
 class DinoV2Settings(Settings):
@@ -59,16 +56,18 @@ class DinoV2Settings(Settings):
     head_bottleneck_dim: int = setting("the width of its prototypes", 256, gt=0, le=1024)
     separate_ibot_head: bool = setting("give the patch tokens a head of their own", False)
     ibot_bottleneck_dim: int | None = setting(
-        "that head's bottleneck (default: --head-bottleneck-dim)", None, gt=0, le=1024
+        "that head's bottleneck (default: --head-bottleneck-dim)", None, gt=0, le=1024, former=None
     )
     targets: Annotated[Literal["center", "sinkhorn"], LowerCase] = setting(
         "how the teacher's outputs are balanced: by centring, or by Sinkhorn-Knopp", "center"
     )
     ibot_weight: float = setting("weight of the loss on masked patches", 1.0, ge=0)
-    koleo_weight: float = setting("weight of the KoLeo regulariser", 0.1, ge=0)
+    koleo_weight: float = setting("weight of the KoLeo regulariser", 0.1, ge=0, allow_change=True)
     koleo_group: int = setting("KoLeo compares so many rows, or a whole micro-batch", 64, gt=1)
-    teacher_momentum: float = setting("of the EMA; it rises from here to 1", 0.992, ge=0, le=1)
-    teacher_temp: float = setting("the teacher's temperature", 0.07, ge=0.005)
+    teacher_momentum: float = setting(
+        "of the EMA; it rises from here to 1", 0.992, ge=0, le=1, allow_change=True
+    )
+    teacher_temp: float = setting("the teacher's temperature", 0.07, ge=0.005, allow_change=True)
     warmup_teacher_temp: float = setting("its value at the first step", 0.04, ge=0.005)
     teacher_temp_warmup_ratio: float = share("that temperature warms up", 0.3)
     warmup_ratio: float = share("the learning rate warms up", 0.1)
@@ -76,7 +75,9 @@ class DinoV2Settings(Settings):
     patch_embed_lr_scale: float = setting(
         "the patch embedding's learning rate, as a multiple of its layer's", 0.2, ge=0
     )
-    momentum: float = setting("momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1)
+    momentum: float = setting(
+        "momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1, allow_change=True
+    )
 
     @property
     def scaled_lr(self) -> float:

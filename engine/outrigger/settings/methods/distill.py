@@ -4,8 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from outrigger.settings.definitions import AdaptingLr, setting
+from outrigger.settings.fields import setting
 from outrigger.settings.methods.bases import FrozenTeacherSettings
+from outrigger.settings.optimizer import AdaptingLr
 from outrigger.settings.value_types import LowerCase
 
 
@@ -32,9 +33,11 @@ class DistillSettings(FrozenTeacherSettings):
     patch_weight: float = setting("weight of the loss on patch features", 1.0, ge=0)
     pooled_weight: float = setting("weight of the loss on pooled features", 0.1, ge=0)
     warmup_ratio: float = setting(
-        "share of the run in which the learning rate warms up", 0.05, ge=0, lt=1
+        "share of the run in which the learning rate warms up", 0.05, ge=0, lt=1, allow_change=True
     )
-    momentum: float = setting("momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1)
+    momentum: float = setting(
+        "momentum of SGD and LARS; AdamW's first beta", 0.9, ge=0, lt=1, allow_change=True
+    )
 
     @model_validator(mode="after")
     def _has_a_loss(self) -> Self:

@@ -2,12 +2,11 @@
 
 from typing import Annotated, Any, ClassVar
 
-from outrigger.settings.definitions import Settings, setting
+from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import setting
 from outrigger.settings.methods.bases import WarmupSettings
 from outrigger.settings.value_types import up_to
-from outrigger_data.limits import (
-    WIDEST_HEAD,
-)
+from outrigger_data.limits import WIDEST_HEAD
 
 
 class MomentumTeacherSettings(Settings):
@@ -15,9 +14,11 @@ class MomentumTeacherSettings(Settings):
     moco_mlp_dim: Annotated[int, up_to(WIDEST_HEAD)] = setting(
         "hidden width of the heads", 4096, gt=0
     )
-    moco_m: float = setting("momentum of the EMA teacher", 0.99, ge=0, le=1)
-    moco_m_cos: bool = setting("raise the teacher's momentum to 1 along a half cosine", False)
-    moco_t: float = setting("softmax temperature", gt=0)
+    moco_m: float = setting("momentum of the EMA teacher", 0.99, ge=0, le=1, allow_change=True)
+    moco_m_cos: bool = setting(
+        "raise the teacher's momentum to 1 along a half cosine", False, allow_change=True
+    )
+    moco_t: float = setting("softmax temperature", gt=0, allow_change=True)
 
 
 class MoCoSettings(MomentumTeacherSettings, WarmupSettings):

@@ -4,12 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from outrigger.settings.definitions import setting
+from outrigger.settings.fields import setting
 from outrigger.settings.methods.bases import FrozenTeacherSettings, WarmupSettings
 from outrigger.settings.value_types import LowerCase, OneOrMore, up_to
-from outrigger_data.limits import (
-    LONGEST_QUEUE,
-)
+from outrigger_data.limits import LONGEST_QUEUE
 
 
 class SeedSettings(FrozenTeacherSettings, WarmupSettings):
@@ -33,17 +31,23 @@ class SeedSettings(FrozenTeacherSettings, WarmupSettings):
     queue: Annotated[int, up_to(LONGEST_QUEUE)] = setting(
         "teacher embeddings kept as candidates", 65_536, gt=0
     )
-    temp: float = setting("the student's temperature", 0.2, gt=0)
-    distill_t: float = setting("the teacher's temperature", 1e-4, gt=0)
+    temp: float = setting("the student's temperature", 0.2, gt=0, allow_change=True)
+    distill_t: float = setting("the teacher's temperature", 1e-4, gt=0, allow_change=True)
     student_mlp: bool = setting("give the student's head a hidden layer", True)
     cos: bool = setting(
-        "decay the learning rate along a half cosine, instead of by --schedule", True
+        "decay the learning rate along a half cosine, instead of by --schedule",
+        True,
+        allow_change=True,
     )
     schedule: Annotated[list[int], OneOrMore] = setting(
-        "with --no-cos, the epochs (from 0) at which the learning rate drops tenfold", [120, 160]
+        "with --no-cos, the epochs (from 0) at which the learning rate drops tenfold",
+        [120, 160],
+        allow_change=True,
     )
     smooth_lr: bool = setting(
-        "change the learning rate at every step, from 0, and not once an epoch from --lr", False
+        "change the learning rate at every step, from 0, and not once an epoch from --lr",
+        False,
+        former=False,
     )
     small_patches: bool = setting("add six 96 px crops of each image", False)
 

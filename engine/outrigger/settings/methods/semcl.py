@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from outrigger.settings.definitions import setting
+from outrigger.settings.fields import setting
 from outrigger.settings.methods.mocov3 import MomentumTeacherSettings
 
 PRETRAINED = {
@@ -38,7 +38,7 @@ class SemCLSettings(MomentumTeacherSettings):
         "the negatives: the other side of the pair, or the rest of the batch", "paired"
     )
     warmup_ratio: float = setting(
-        "share of the run in which the learning rate rises", 0.125, ge=0, lt=1
+        "share of the run in which the learning rate rises", 0.125, ge=0, lt=1, allow_change=True
     )
     crop_object: float = setting(
         "a crop must hold this share of the object, or be filled to this share by it; "
@@ -46,6 +46,8 @@ class SemCLSettings(MomentumTeacherSettings):
         0.0,
         ge=0,
         le=0.5,
+        allow_change=True,
+        former=0.0,
     )
 
     @property

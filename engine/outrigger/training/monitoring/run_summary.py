@@ -6,11 +6,12 @@ from rich.table import Table
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.repeats import Repeat
-from outrigger.methods.recipes import flag
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.logs import console
 from outrigger.runtime.layers.cpu_layers import is_native
-from outrigger.settings.definitions import OPTIMIZER_DEFAULTS, Settings, crop_in_words
+from outrigger.settings.definitions import Settings, crop_in_words
+from outrigger.settings.fields import flag
+from outrigger.settings.optimizer import OPTIMIZER_DEFAULTS
 from outrigger.training.monitoring.encoder_watch import EncoderWatch
 from outrigger.training.trainer import Trainer
 from outrigger_data.errors import some
