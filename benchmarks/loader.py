@@ -38,7 +38,7 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.decoding import Source
 from outrigger.data.views import View, prepare_worker, render
 from outrigger.methods.registry import default_views
-from outrigger.methods.seed import Seed
+from outrigger.methods.seed.method import Seed
 
 TURN = 32  # samples that a contender handles in a row, as a worker does
 TURNS_A_ROUND = 4

@@ -20,7 +20,7 @@ from runs import Run, hold_rates
 from timing import say, table
 from torch import Tensor, nn
 
-from outrigger.methods.mocov3 import MoCoSettings, MoCoV3
+from outrigger.methods.mocov3.method import MoCoSettings, MoCoV3
 from outrigger.models.pretrained.loading import load_pretrained
 from outrigger.runtime.distributed import collectives, job
 from outrigger.runtime.layers.mixed_precision import DTYPES

@@ -16,7 +16,7 @@ from outrigger.data.loader import Batch
 from outrigger.methods.base import Method, student_encoder
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length, Rates
-from outrigger.methods.seed import Seed
+from outrigger.methods.seed.method import Seed
 from outrigger.models.encoders import build_encoder
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives

@@ -22,7 +22,7 @@ from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.pretrained.teachers import load_teacher
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import setting
-from outrigger.settings.methods.bases import WarmupSettings
+from outrigger.settings.method_bases import WarmupSettings
 from outrigger_data.errors import UserError
 
 __all__ = [

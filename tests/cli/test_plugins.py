@@ -13,7 +13,7 @@ import torch
 
 import outrigger
 from outrigger import plugin, plugin_loading
-from outrigger.methods.mocov3 import MoCoV3
+from outrigger.methods.mocov3.method import MoCoV3
 from outrigger_data.errors import UserError
 from support.harness import Result, TinyConvNet, as_encoder
 from support.jobs import in_fresh_process, on_hosts, start_process

@@ -17,7 +17,7 @@ from outrigger.data.plugin_augmentations import AUGMENTATIONS
 from outrigger.data.sample_order import Order
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import render
-from outrigger.methods.mocov3 import MoCoV3
+from outrigger.methods.mocov3.method import MoCoV3
 from outrigger.methods.recipes import resolve
 from outrigger.plugin import register_augmentation
 from outrigger_data.errors import UserError

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from outrigger.data.batch_layout import BatchLayout
-from outrigger.methods.block_masks import draw_masks
+from outrigger.methods.dinov2.block_masks import draw_masks
 from outrigger.methods.losses import prototype_cross_entropy as blockwise
 from outrigger.methods.losses.koleo import koleo
 from outrigger.methods.step import Step

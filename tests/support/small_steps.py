@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from outrigger.methods.mocov3 import MoCoSettings, MoCoV3
+from outrigger.methods.mocov3.method import MoCoSettings, MoCoV3
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
 from support.harness import TinyConvNet, as_encoder, change, hold_rates, run_loop

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import outrigger
-from outrigger.methods.mocov3 import MoCoV3
+from outrigger.methods.mocov3.method import MoCoV3
 from outrigger.methods.recipes import resolve
 from outrigger.methods.schedules import Rates
 from outrigger.models.blocks import block_numbers

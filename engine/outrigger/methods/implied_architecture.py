@@ -4,7 +4,7 @@ from outrigger.checkpoint.format import Checkpoint
 from outrigger.models.pretrained.loading import architecture_for
 from outrigger.models.pretrained.vit_arguments import TABLE_ARGUMENTS
 from outrigger.settings.definitions import Settings
-from outrigger.settings.methods.bases import FrozenTeacherSettings
+from outrigger.settings.method_bases import FrozenTeacherSettings
 
 
 def with_implied_arch(settings: Settings, checkpoint: Checkpoint | None = None) -> Settings:

@@ -5,19 +5,9 @@ from typing import Any
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
 from outrigger.methods.base import Method
-from outrigger.methods.dinov2 import DinoV2
-from outrigger.methods.distill import Distill
-from outrigger.methods.mocov3 import MoCoV3
-from outrigger.methods.seed import Seed
-from outrigger.methods.semcl import SemCL
+from outrigger.methods.catalogue import built_in
 
-METHODS: dict[str, type[Method[Any]]] = {
-    "mocov3": MoCoV3,
-    "semcl": SemCL,
-    "seed": Seed,
-    "dinov2": DinoV2,
-    "distill": Distill,
-}
+METHODS: dict[str, type[Method[Any]]] = built_in("method", Method)  # type: ignore[type-abstract]
 
 
 def default_views(method: str, cropsize: int | None = None) -> tuple[View, ...]:

@@ -15,12 +15,12 @@ import torchvision
 from safetensors.torch import save_file
 from torch import nn
 
+from outrigger.methods.semcl.settings import default_pretrained
 from outrigger.models.encoders import build_encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
 from outrigger.models.pretrained.loading import load_model, load_pretrained
 from outrigger.models.pretrained.weight_files import download
-from outrigger.settings.methods.semcl import default_pretrained
 from outrigger_data.errors import UserError
 from support.weight_samples import (
     as_moco_v3,

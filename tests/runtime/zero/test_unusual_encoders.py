@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from outrigger.methods.mocov3 import MoCoSettings, MoCoV3
+from outrigger.methods.mocov3.method import MoCoSettings, MoCoV3
 from outrigger.models.encoders import backward_order, build_encoder
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives

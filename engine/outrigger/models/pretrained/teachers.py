@@ -26,7 +26,7 @@ from outrigger.models.pretrained.state_dict_mapping import (
     stored_spec,
     trained_as,
 )
-from outrigger.settings.methods.bases import TEACHER_VERSION, FrozenTeacherSettings
+from outrigger.settings.method_bases import TEACHER_VERSION, FrozenTeacherSettings
 from outrigger_data.errors import UserError
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from outrigger.data.views import View
 from outrigger.methods.base import Losses, Method, student_encoder
-from outrigger.methods.block_masks import draw_masks
+from outrigger.methods.dinov2.block_masks import draw_masks
+from outrigger.methods.dinov2.settings import DinoV2Settings
 from outrigger.methods.losses.koleo import koleo
 from outrigger.methods.losses.prototype_cross_entropy import (
     Targets,
@@ -25,7 +26,6 @@ from outrigger.models.encoders import Encoder
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.prototype_network import Output, PrototypeHead, PrototypeNetwork
 from outrigger.models.vit import VitBackbone, class_token_arguments, is_vit
-from outrigger.settings.methods.dinov2 import DinoV2Settings
 from outrigger_data.errors import UserError
 
 STUDENT_TEMP = 0.1

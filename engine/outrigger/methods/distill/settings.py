@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import model_validator
 
 from outrigger.settings.fields import setting
-from outrigger.settings.methods.bases import FrozenTeacherSettings
+from outrigger.settings.method_bases import FrozenTeacherSettings
 from outrigger.settings.optimizer import AdaptingLr
 from outrigger.settings.value_types import LowerCase
 

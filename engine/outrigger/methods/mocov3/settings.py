@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import setting
-from outrigger.settings.methods.bases import WarmupSettings
+from outrigger.settings.method_bases import WarmupSettings
 from outrigger.settings.value_types import up_to
 from outrigger_data.limits import WIDEST_HEAD
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.mocov3 import MomentumContrast
+from outrigger.methods.mocov3.method import MomentumContrast
 from outrigger.methods.schedules import Length, Rates, one_cycle
+from outrigger.methods.semcl.settings import SemCLSettings
 from outrigger.runtime.compiler import compiled
-from outrigger.settings.methods.semcl import SemCLSettings
 
 POSITIVES = (1, 2, 0, 4, 5, 3)
 """For each view, the next one of its own side."""

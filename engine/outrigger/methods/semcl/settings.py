@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar, Literal
 
+from outrigger.methods.mocov3.settings import MomentumTeacherSettings
 from outrigger.settings.fields import setting
-from outrigger.settings.methods.mocov3 import MomentumTeacherSettings
 
 PRETRAINED = {
     "resnet50": "https://dl.fbaipublicfiles.com/moco-v3/r-50-1000ep/r-50-1000ep.pth.tar",

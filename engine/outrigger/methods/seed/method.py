@@ -13,10 +13,10 @@ from outrigger.data.views import View
 from outrigger.methods.base import Method, share_nearest_own, student_encoder
 from outrigger.methods.losses.queue_cross_entropy import queue_cross_entropy
 from outrigger.methods.schedules import Length, Rates, half_cosine
+from outrigger.methods.seed.settings import SeedSettings
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.teachers import teacher_for
-from outrigger.settings.methods.seed import SeedSettings
 from outrigger_data.errors import UserError
 from outrigger_data.limits import MOST_QUEUE_VALUES
 

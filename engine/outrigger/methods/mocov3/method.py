@@ -11,12 +11,12 @@ from torch.nn import functional as F
 
 from outrigger.data.views import View
 from outrigger.methods.base import Method, student_encoder
+from outrigger.methods.mocov3.settings import MoCoSettings, MomentumTeacherSettings
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.models.encoders import Encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
 from outrigger.runtime.compiler import compiled
-from outrigger.settings.methods.mocov3 import MoCoSettings, MomentumTeacherSettings
 
 S = TypeVar("S", bound=MomentumTeacherSettings)
 

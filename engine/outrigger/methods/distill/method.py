@@ -10,13 +10,13 @@ from torch.nn import functional as F
 
 from outrigger.data.views import View
 from outrigger.methods.base import Losses, Method, share_nearest_own, student_encoder
+from outrigger.methods.distill.settings import DistillSettings
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.teachers import teacher_for
 from outrigger.runtime.compiler import compiled
-from outrigger.settings.methods.distill import DistillSettings
 
 RELATIONS_TEMP = 0.07
 

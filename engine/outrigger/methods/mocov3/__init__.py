@@ -1,0 +1,1 @@
+"""MoCo v3. Its settings import no torch, so that flags are checked at once."""

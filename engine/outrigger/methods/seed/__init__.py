@@ -1,0 +1,1 @@
+"""SEED. Its settings import no torch, so that flags are checked at once."""

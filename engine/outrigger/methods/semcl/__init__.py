@@ -1,0 +1,1 @@
+"""SemCL. Its settings import no torch, so that flags are checked at once."""
