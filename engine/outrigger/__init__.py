@@ -6,7 +6,7 @@ The public Python API is `__all__` and `outrigger.plugin`. Every other module is
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from outrigger.cli.main import main
+from outrigger.cli.main import installed_version, main
 from outrigger_data.errors import UserError
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return installed_version()
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"outrigger.api.{home}"), name)

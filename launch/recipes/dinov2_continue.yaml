@@ -1,5 +1,5 @@
-# Continues released DINOv2 weights on your own images. Give it --pretrained and --data.
-# These are DINOv2's defaults for pretrained weights, but with one learning rate at any batch.
+# Continue DINOv2's weights; give it --pretrained
+# These are the defaults for pretrained weights, but with one learning rate at any batch.
 method: dinov2
 batch_size: 64
 iters: 5000

@@ -1,5 +1,4 @@
-# DINOv2 from random weights, with the authors' long ViT-L/14 settings. To continue released weights,
-# use dinov2_continue.yaml.
+# DINOv2 ViT-L/14, the authors' long schedule
 method: dinov2
 arch: vit_large_patch14_swiglu_dinov2
 batch_size: 3072

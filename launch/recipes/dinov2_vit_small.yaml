@@ -1,5 +1,4 @@
-# DINOv2 from random weights, with the authors' short schedule. To continue released weights, use
-# dinov2_continue.yaml: this learning rate destroys them.
+# DINOv2 ViT-S, the authors' short schedule
 method: dinov2
 arch: vit_small_patch14_dinov2
 batch_size: 2048

@@ -1,4 +1,4 @@
-# DINOv2's pooled and patch features into an ImageNet MobileNetV2 at stride 16. Give it --data.
+# Distil DINOv2-S into MobileNetV2 at stride 16
 method: distill
 distill: facebook/dinov2-small
 pretrained: mobilenetv2_100.ra_in1k

@@ -1,4 +1,4 @@
-# DINOv2's pooled and patch features into an ImageNet ResNet-18 at stride 16. Give it --data.
+# Distil DINOv2-S into ResNet-18 at stride 16
 method: distill
 distill: facebook/dinov2-small
 pretrained: resnet18.a1_in1k

@@ -1,5 +1,5 @@
-# MoCo v3's published 100-epoch ResNet-50 run. The method's defaults give the rest:
-# batch 4096, LARS at 0.6, decay 1e-6, 10 epochs of warm-up, temperature 1.
+# MoCo v3 ResNet-50, 100 epochs, as published
+# The defaults give the rest: batch 4096, LARS at 0.6, decay 1e-6, 10 epochs of warm-up, temperature 1.
 method: mocov3
 arch: resnet50
 moco_m_cos: true

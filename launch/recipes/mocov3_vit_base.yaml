@@ -1,4 +1,4 @@
-# MoCo v3's published 300-epoch ViT-B run.
+# MoCo v3 ViT-B, 300 epochs, as published
 method: mocov3
 arch: vit_base
 batch_size: 4096

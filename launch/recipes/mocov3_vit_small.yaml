@@ -1,4 +1,5 @@
-# MoCo v3's published 300-epoch ViT-S run, which was also published at a batch of 1024.
+# MoCo v3 ViT-S, 300 epochs, as published
+# It was also published at a batch of 1024.
 method: mocov3
 arch: vit_small
 batch_size: 4096

@@ -1,6 +1,6 @@
-# SemCL's published Swin-T run, on the pairs of VOC, ADE20K and COCO-Stuff together. It starts from
-# Swin's ImageNet-22k weights.
-# The published command also has --stop-grad-conv1, which did nothing there and would freeze here.
+# SemCL on Swin-T, as published
+# That run took the pairs of VOC, ADE20K and COCO-Stuff together, and Swin's ImageNet-22k weights.
+# Its command also has --stop-grad-conv1, which did nothing there and would freeze here.
 method: semcl
 arch: swin_tiny
 moco_m_cos: true

@@ -30,6 +30,12 @@ COMMANDS = {
 }
 
 
+def installed_version() -> str:
+    from importlib.metadata import version  # slow to import
+
+    return version("outrigger-ssl")
+
+
 @respelling()
 def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
     """Run a command, and return its exit code."""
@@ -39,12 +45,16 @@ def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
     parser = Parser(
         prog="outrigger",
         usage="outrigger COMMAND ...",
-        description="Pretrain image encoders without labels, on DeepSpeed.",
+        description="Self-supervised pretraining of image encoders, on DeepSpeed.",
         epilog="commands:\n" + "\n".join(f"  {name:11}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         takes_plugins=False,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="store_true", help="print the version")
+    if words == ["--version"]:
+        print(f"outrigger {installed_version()}")
+        return 0
     try:
         # DeepSpeed's launcher puts this before all else. The environment says the same.
         words = words[1:] if words and words[0].startswith("--local_rank=") else words

@@ -8,12 +8,21 @@ from outrigger.runtime.distributed.imports import importing
 from outrigger.training.run_folder import check_not_moved
 from outrigger_data.errors import UserError
 
+DESCRIPTION = """\
+Self-supervised training of an image encoder. To adapt DINOv2 to your own images:
+
+  outrigger shard folder images/ shards/
+  outrigger train --pretrained facebook/dinov2-small --data shards/ --output-dir runs/a
+
+The defaults below are for random weights. Pretrained ones get gentler defaults, which the
+run's opening table lists. `deepspeed launch/train.py` takes the same flags."""
+
 
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="outrigger train",
         usage="outrigger train --data DATA... --output-dir DIR [FLAGS]",
-        description="Pretrain an encoder. `deepspeed launch/train.py` takes the same flags.",
+        description=DESCRIPTION,
     )
     parser.add_argument(
         "--ranks", type=int, metavar="N", help="default: every GPU, else one CPU rank"

@@ -1,59 +1,88 @@
 """The flags of `train`, made from the methods' settings."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from outrigger.cli.parser import Parser
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
 from outrigger.methods.recipes import flag, read_recipe, resolve, suggestion
-from outrigger.settings.definitions import Settings
+from outrigger.settings.definitions import TOPICS, Settings
 from outrigger.settings.fields import declared
-from outrigger.settings.shipped_files import shipped_recipes
+from outrigger.settings.shipped_files import shipped_recipes, summary
 from outrigger_data.errors import UserError
 from outrigger_data.storage.redaction import without_secrets
+
+USUAL = (
+    *("data", "output_dir", "pretrained", "method", "arch", "val_data", "batch_size", "epochs"),
+    *("iters", "cropsize", "lr", "ds_config", "resume"),
+)
+"""What most runs need. The help opens with these."""
 
 
 def add_settings(parser: Parser, argv: Sequence[str] = ()) -> None:
     """Give `parser` a flag for every setting. Values stay text: the settings check them.
 
     Where several methods have a setting of one name, the flag is that of the method in `argv`.
+    The help shows only that method's own flags.
     """
-    parser.add_argument(
+    usual = parser.add_argument_group("most runs need only these")
+    methods, chosen = method_settings(), _chosen_method(argv)
+    shown = {chosen: methods[chosen]} if chosen in methods else methods
+    for name in USUAL:
+        _add_setting(usual, name, shown)
+    usual.add_argument(
         "--config",
         type=Path,
         metavar="RECIPE",
-        help=f"a YAML file, which flags override; or one of {', '.join(shipped_recipes())}",
+        help="a YAML file, which flags override; or the name of a recipe below",
     )
     # What launchers and DeepSpeed habits add to a command; the environment says the same.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)
 
-    owners: dict[str, list[str]] = {}
-    for method, definition in method_settings().items():
-        for name in definition.model_fields:
-            owners.setdefault(name, []).append(method)
-    groups: dict[str, Any] = {}
-    chosen = _chosen_method(argv)
-    for name, methods in owners.items():
-        title = "all methods" if len(methods) == len(method_settings()) else " and ".join(methods)
-        if title not in groups:
-            groups[title] = parser.add_argument_group(title)
-        owner = chosen if chosen in methods else methods[0]
-        _add_setting(groups[title], method_settings()[owner], name, methods)
+    added = set(USUAL)
+    topics = {f"{chosen}'s own": _own_fields(methods[chosen])} if chosen in methods else {}
+    for title, names in (topics | {k: v.model_fields for k, v in TOPICS.items()}).items():
+        group = parser.add_argument_group(title)
+        for name in (name for name in names if name not in added):
+            _add_setting(group, name, shown)
+            added.add(name)
+    for method, settings in methods.items():
+        for name in settings.model_fields.keys() - added:
+            _add_setting(parser, name, {method: settings}).help = argparse.SUPPRESS
+            added.add(name)
+
+    recipes = (f"  {name:26}{summary(file)}" for name, file in shipped_recipes().items())
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = "\n".join(
+        [
+            "recipes:",
+            *recipes,
+            "",
+            "`--method NAME --help` shows a method's own flags and defaults.",
+        ]
+    )
+
+
+def _own_fields(settings: type[Settings]) -> Collection[str]:
+    return [name for name in settings.model_fields if name not in Settings.model_fields]
 
 
 def _chosen_method(argv: Sequence[str]) -> str:
+    """The empty string if `argv` names none."""
     parser = Parser(add_help=False, takes_plugins=False)
     parser.add_argument("--method", nargs="?")
     parser.add_argument("--config", type=Path, nargs="?")
     given = parser.parse_known_args(argv)[0]
     in_recipe = read_recipe(given.config).get("method") if given.config else None
-    return str(given.method or in_recipe or DEFAULT_METHOD).lower()
+    return str(given.method or in_recipe or "").lower()
 
 
-def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[str]) -> None:
+def _add_setting(group: Any, name: str, methods: dict[str, type[Settings]]) -> argparse.Action:
+    """The flag is the first method's, and the help has the defaults of all of them."""
+    settings = next(iter(methods.values()))
     field = settings.model_fields[name]
     kinds = (field.annotation, *get_args(field.annotation))
     metavar = "N" if int in kinds else "X" if float in kinds else name.split("_")[-1].upper()
@@ -74,7 +103,7 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
         options["metavar"] = "TIME"
     elif name == "pretrained":
         options |= {"nargs": "?", "const": "timm", "metavar": "SOURCE"}
-    group.add_argument(
+    return group.add_argument(
         flag(name),
         *declared(settings, name).also,
         dest=name,
@@ -84,18 +113,17 @@ def _add_setting(group: Any, settings: type[Settings], name: str, methods: list[
     )
 
 
-def _defaults(name: str, methods: list[str]) -> str:
+def _defaults(name: str, methods: dict[str, type[Settings]]) -> str:
     if name == "method":
         return f" (default: {DEFAULT_METHOD})"
     values = {}
-    for method in methods:
-        settings = method_settings()[method]
+    for method, settings in methods.items():
         field = settings.model_fields[name]
         value = settings.defaults.get(name, None if field.is_required() else field.default)
         if value is not None:
             values[method] = ("off", "on")[value] if isinstance(value, bool) else str(value)
     if len(values) == len(methods) and len(set(values.values())) == 1:
-        return f" (default: {values[methods[0]]})"
+        return f" (default: {values.popitem()[1]})"
     return f" ({', '.join(f'{m}: {v}' for m, v in values.items())})" if values else ""
 
 

@@ -40,7 +40,7 @@ def parse(argv: list[str]) -> Request:
         prog="outrigger tune",
         usage="outrigger tune FLAGS --output FILE.json [--memory 16GB] [--estimate-only] [--json]",
         description="Find the fastest DeepSpeed config that fits. FLAGS are those of "
-        "`outrigger train`; without --data, the trials run on generated input.",
+        "`outrigger train`;\nwithout --data, the trials run on generated input.",
         conflict_handler="resolve",
     )
     own_flags = whole.add_argument_group("tuning")

@@ -11,3 +11,8 @@ RECIPE_FOLDER = _PACKAGE / "recipes" if _IS_INSTALLED else _PACKAGE.parents[1] /
 
 def shipped_recipes() -> dict[str, Path]:
     return {file.stem: file for file in sorted(RECIPE_FOLDER.glob("*.yaml"))}
+
+
+def summary(recipe: Path) -> str:
+    """Return the comment on a shipped recipe's first line."""
+    return recipe.read_text("utf-8").partition("\n")[0].removeprefix("# ")
