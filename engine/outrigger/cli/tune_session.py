@@ -27,7 +27,7 @@ def tune(request: Request, facts: dict[str, Any]) -> None:
     hardware = find_hardware(options.ranks, options.hostfile, request.settings.device, measures)
     budget = options.memory or (hardware.usual_budget() if measures else None)
     plan = make_plan(with_chosen_defaults(request.settings), hardware, budget)
-    if (place := plan.settings.teacher_placement) != request.settings.shared("teacher_placement"):
+    if (place := plan.settings.teacher_placement) != request.settings.teacher_placement:
         request = replace(request, flags=[*request.flags, "--teacher-placement", place])
 
     console = plain_console()

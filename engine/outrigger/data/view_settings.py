@@ -97,6 +97,6 @@ def _check_each_has_an_effect(views: Sequence[View], settings: Settings) -> None
                 f"{flag(name)} sets the strength of an augmentation that no view uses; "
                 f"add {flag(probability)}, or leave it out"
             )
-    is_alone = settings.jitter_p and not settings.jitter
-    if is_alone and any(view.jitter_p and not any(view.jitter) for view in views):
+    lacks_strengths = settings.jitter_p and not settings.jitter
+    if lacks_strengths and any(view.jitter_p and not any(view.jitter) for view in views):
         raise UserError("--jitter-p reaches a view that has no jitter strengths; add --jitter")
