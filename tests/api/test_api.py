@@ -39,8 +39,10 @@ def test_a_run_has_its_metrics_and_is_a_model_for_every_other_function(run, data
     encoder, embedded = outrigger.load(run), outrigger.embed(run, data, workers=0)
     assert not encoder.training and encoder(torch.zeros(2, 3, 32, 32)).shape == (2, 96)
     assert embedded["features"].shape == (24, 96) and embedded["about"]["arch"] == "test_resnet"
-    score = outrigger.evaluate(run, data, [data], best=True, workers=0)
-    assert score["top1"] == run.scores[-1]["top1"]
+    score = outrigger.evaluate(run, data, [data], workers=0)
+    assert score["top1"] == run.scores[-1]["top1"] < run.scores[0]["top1"]
+    with pytest.raises(outrigger.UserError, match="beats its starting weights"):
+        outrigger.evaluate(run, data, [data], best=True, workers=0)
     assert outrigger.export(run, tmp_path / "a.d") == tmp_path / "a.d"
     assert outrigger.main(["inspect", data, "-j", 0]) == 0
 
