@@ -123,6 +123,8 @@ def test_a_run_keeps_its_choices_and_passes_its_method_and_heads_on(ranks, weigh
     run("moco", moco_mlp_dim=24, iters=1)
     after = chosen(pretrained=str(tmp_path / "moco"))
     assert (after.method, after.moco_mlp_dim, after.head_lr_scale) == ("mocov3", 24, 1)
+    with_new_heads = chosen(pretrained=str(tmp_path / "moco"), method="seed", distill="unused")
+    assert with_new_heads.head_lr_scale > 1 and with_new_heads.freeze_encoder_steps
 
 
 def train_as_released(values):

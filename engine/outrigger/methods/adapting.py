@@ -15,9 +15,10 @@ from outrigger.checkpoint.format import Checkpoint
 from outrigger.methods.catalogue import DEFAULT_METHOD, open_methods
 from outrigger.methods.implied_architecture import with_implied_arch
 from outrigger.methods.schedules import Length
-from outrigger.models.architectures import create, resolve
+from outrigger.models.architectures import outline
 from outrigger.models.blocks import block_numbers
 from outrigger.models.encoder_spec import EncoderSpec
+from outrigger.models.encoders import REFUSALS, encoder_from_spec
 from outrigger.models.pretrained import checkpoint_layouts
 from outrigger.models.pretrained.sources import Weights, find_weights
 from outrigger.models.vit import is_vit
@@ -65,8 +66,11 @@ def with_chosen_defaults(settings: Settings, checkpoint: Checkpoint | None = Non
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         is_named = settings.pretrained not in (None, "timm")
         weights = find_weights(str(settings.pretrained)) if is_named else None
-        spec = EncoderSpec(settings.arch, 224, model_args=settings._model_args)
-        encoder = create(resolve(spec), spec)
+    spec = EncoderSpec(settings.arch, settings.cropsize, model_args=settings._model_args)
+    try:
+        encoder = outline(spec)
+    except REFUSALS:  # its constructor reads values, or else this says what is wrong
+        encoder = encoder_from_spec(spec).module
     chosen = {}
     if takers:
         suited = _method_for(weights, is_vit(encoder) and not settings.cropwidth)
@@ -122,7 +126,7 @@ def _head_settings(weights: Weights | None, settings: Settings) -> dict[str, Any
     found: dict[str, Any] = {
         name: tensors[key].shape[axis]
         for name, (key, axis) in HEAD_SHAPES.items()
-        if key in tensors
+        if key in tensors and name in type(settings).model_fields
     }
     if settings.was_given("separate_ibot_head") and not vars(settings)["separate_ibot_head"]:
         found.pop("ibot_bottleneck_dim", None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from outrigger.checkpoint.format import Checkpoint, reading_together
 from outrigger.data.batch_layout import BatchLayout
+from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
@@ -33,7 +34,12 @@ from outrigger.training.monitoring.log_files import dispensable
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.run_summary import summarise
 from outrigger.training.monitoring.step_metrics import StepRecord
-from outrigger.training.plugin_changes import SIGNATURES, check_plugins, plugin_signatures
+from outrigger.training.plugin_changes import (
+    SIGNATURES,
+    Signatures,
+    check_plugins,
+    plugin_signatures,
+)
 from outrigger.training.starting_networks import build_method, load_weights
 from outrigger.training.trainer import Trainer
 from outrigger.training.training_data import open_data
@@ -65,21 +71,8 @@ def train(settings: Settings) -> None:
         views = with_settings(method.views(settings), settings)
         _check_rectangles(method, views)
         _check_norm_batch(method, placement.layout)
-        identity = resuming.identify(method, data)
-        chosen = (
-            checkpoint.manifest["identity"].get(CHOSEN) if checkpoint else settings.chosen_defaults
-        )
-        identity |= {CHOSEN: chosen} if chosen else {}
-        rank_consistency.check_same("data and teacher", identity)
-        identity["shards"] = data.contents()  # so that a refused resume can name them
-        allowed, former = settings.allow_change or (), {}
-        identity |= (
-            {SIGNATURES: found} if (found := plugin_signatures(method, views, length)) else {}
-        )
-        if checkpoint:
-            former = resuming.check_same_run(checkpoint, identity, type(settings), allowed)
-            if PLUGIN not in allowed:
-                check_plugins(checkpoint, found, settings_changed=bool(former))
+        signatures = plugin_signatures(method, views, length)
+        identity, former = _identify(method, data, signatures, checkpoint)
         steps = range(
             checkpoint.step if checkpoint else 0, min(settings.stop_after or total, total)
         )
@@ -124,6 +117,28 @@ def train(settings: Settings) -> None:
         with Reporter(trainer, steps) as reporter:
             last = run_steps(trainer, steps, batches, reporter, saver, watch)
         _conclude(trainer, last)
+
+
+def _identify(
+    method: Method[Any], data: Dataset, signatures: Signatures, checkpoint: Checkpoint | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the run's identity, and the former values of what `--allow-change` changes now.
+
+    Raises unless the ranks and the checkpoint agree on all else.
+    """
+    settings, identity = method.settings, resuming.identify(method, data)
+    chosen = checkpoint.manifest["identity"].get(CHOSEN) if checkpoint else settings.chosen_defaults
+    identity |= {CHOSEN: chosen} if chosen else {}
+    rank_consistency.check_same("data and teacher", identity)
+    identity["shards"] = data.contents()  # so that a refused resume can name them
+    identity |= {SIGNATURES: signatures} if signatures else {}
+    if not checkpoint:
+        return identity, {}
+    allowed = settings.allow_change or ()
+    former = resuming.check_same_run(checkpoint, identity, type(settings), allowed)
+    if PLUGIN not in allowed:
+        check_plugins(checkpoint, signatures, settings_changed=bool(former))
+    return identity, former
 
 
 def _conclude(trainer: Trainer, last: StepRecord) -> None:
