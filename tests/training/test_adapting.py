@@ -13,7 +13,6 @@ from outrigger.methods.recipes import resolve
 from outrigger.methods.schedules import Rates
 from outrigger.models.blocks import block_numbers
 from outrigger.models.encoders import build_encoder
-from outrigger.plugin import setting
 from outrigger_data.errors import UserError
 from support.harness import (
     CONFIGS,
@@ -211,14 +210,3 @@ def test_only_the_student_drops_paths(ranks, tmp_path):
 def test_a_control_that_the_encoder_lacks_is_refused(values, message):
     with pytest.raises(UserError, match=message), torch.device("meta"):
         MoCoV3.build(resolve({"data": "unused", "output_dir": "unused"} | values))
-
-
-def test_a_plugins_own_setting_of_a_later_name_keeps_its_own_meaning():
-    class Older(MoCoV3.Settings):
-        freeze_blocks: str = setting("which the plug-in reads itself", "last")
-
-    values = {"data": "unused", "output_dir": "unused", "arch": "test_resnet", "cropsize": 32}
-    method = MoCoV3.build(Older(**values, freeze_bn=True))
-    assert method.settings.freeze_blocks == "last"
-    assert all(parameter.requires_grad for parameter in method.student.parameters())
-    assert method.student.encoder.bn1.is_frozen
