@@ -33,6 +33,7 @@ def one_colour(random):
 
 @pytest.fixture(scope="module")
 def values(ranks, tmp_path_factory):
+    small_runs.register_models()  # for the exports, which this process makes
     folder = tmp_path_factory.mktemp("watch")
     data = write_images(folder / "data", [36], picture=one_colour)
     values = SMALL | {"data": data, "precision": "fp32", "moco_mlp_dim": 32}
