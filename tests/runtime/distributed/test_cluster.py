@@ -91,7 +91,7 @@ def test_ending_the_command_saves_the_run_and_leaves_no_orphan(hosts, tmp_path):
 
 
 def test_a_cut_link_ends_the_job_on_both_sides(hosts, tmp_path):
-    job = launch(hosts, tmp_path, (1, 1), *flags(steps=10**6), "--timeout", 5)
+    job = launch(hosts, tmp_path, (1, 1), *flags(steps=10**6), "--timeout", 5, "--save-every", 3)
     wait_for_steps(tmp_path / "run", 5)
     assert hosts[1].run("ip", "link", "set", "eth0", "down") == 0
     cut = time.monotonic()
