@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from outrigger.checkpoint.format import checkpoint_folders, find_checkpoint
-from outrigger.training.monitoring.log_files import read_records
+from outrigger.checkpoint.records import read_records
 from outrigger_data.errors import UserError
 from support.harness import Result
 from support.jobs import Job, on_hosts

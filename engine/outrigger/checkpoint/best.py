@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from outrigger.checkpoint.records import read_records
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
 from outrigger_data.paths import with_home
@@ -44,9 +45,8 @@ def read_best(run: Path) -> Best | None:
 
 def _logged_start(run: Path, metric: str) -> float | None:
     """The first files of this version do not repeat it."""
-    with suppress(OSError, ValueError, KeyError), (run / KNN).open("rb") as lines:
-        first = json.loads(lines.readline())
-        return first[metric] if first["step"] == 0 else None
+    with suppress(OSError):
+        return next((one.get(metric) for one in read_records(run / KNN) if not one["step"]), None)
     return None
 
 

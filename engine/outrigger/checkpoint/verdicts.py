@@ -1,10 +1,11 @@
 """What a run has made of its starting weights, as judged whenever it was scored."""
 
-import json
 import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from outrigger.checkpoint.records import read_records
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +18,8 @@ def verdict_on(checkpoint: Path, step: int) -> dict[str, Any] | None:
     """Return `step`, `verdict` and `reason` of the run's latest line up to this checkpoint."""
     found = None
     with suppress(OSError):
-        for line in (checkpoint.absolute().parents[1] / VERDICTS).read_bytes().splitlines():
-            with suppress(ValueError, KeyError, TypeError):  # a kill may have torn it
-                record = json.loads(line)
+        for record in read_records(checkpoint.absolute().parents[1] / VERDICTS):
+            with suppress(KeyError, TypeError):
                 if record["version"] <= VERSION and 0 < record["step"] <= step:
                     found = {key: record[key] for key in ("step", "verdict", "reason")}
     return found

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from outrigger.checkpoint.best import read_best
+from outrigger.checkpoint.records import read_records
 from outrigger.settings.yaml_files import parse_yaml
-from outrigger.training.monitoring.log_files import read_records
 from outrigger.training.run_folder import CONFIG, KNN, METRICS
 from outrigger_data.errors import UserError
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from outrigger.training.monitoring.log_files import dispensable, read_records
+from outrigger.checkpoint.records import read_records
+from outrigger.training.monitoring.log_files import dispensable
 from outrigger.training.run_folder import KNN, METRICS
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped

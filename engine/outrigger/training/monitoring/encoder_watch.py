@@ -7,6 +7,7 @@ from typing import Any
 
 from outrigger.checkpoint import verdicts
 from outrigger.checkpoint.best import Best
+from outrigger.checkpoint.records import read_records
 from outrigger.data.dataset import Dataset
 from outrigger.evaluation.view_matching import ViewMatching
 from outrigger.methods.base import Method
@@ -16,7 +17,7 @@ from outrigger.runtime.zero.engine import Engine
 from outrigger.training.monitoring.encoder_copy import EncoderCopy, NoRoom
 from outrigger.training.monitoring.judging import NAMES, VIEWS, Score, judge
 from outrigger.training.monitoring.knn_monitor import MOST_ROWS, KnnMonitor
-from outrigger.training.monitoring.log_files import LogFile, read_records
+from outrigger.training.monitoring.log_files import LogFile
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.run_folder import KNN
 from outrigger_data.errors import UserError
