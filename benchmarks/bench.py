@@ -19,7 +19,8 @@ from runs import Plan
 from timing import say
 
 from outrigger.data.views import prepare_worker
-from outrigger.runtime.distributed import devices, job, launcher, logs
+from outrigger.runtime.distributed import devices, logs
+from outrigger.runtime.launch import job, launcher
 from training import CASES, CONTENDERS, measure_training
 
 PARTS = {

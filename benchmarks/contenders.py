@@ -22,8 +22,9 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from outrigger.data.views import prepare_worker
-from outrigger.runtime.distributed import collectives, job, launcher, logs
+from outrigger.runtime.distributed import collectives, logs
 from outrigger.runtime.distributed.peak_memory import peak_memory
+from outrigger.runtime.launch import job, launcher
 
 
 class Contender:

@@ -44,7 +44,7 @@ register_optimizer_step_post_hook(note)
 PROGRAMS = {
     "Outrigger": f"""
 import outrigger
-from outrigger.runtime.distributed import launcher
+from outrigger.runtime.launch import launcher
 os.environ.update(launcher.rank_environment(0, 1, launcher.free_port()))
 outrigger.main(["train", "--data", f"{{folder}}/shards", "--output-dir", sys.argv[3],
     *"--method dinov2 -b {BATCH} --drop-path 0.1 --device cpu -j 1".split(),

@@ -41,7 +41,7 @@ with atheris.instrument_imports(
 ):
     from outrigger.data.dataset import Dataset
     from outrigger.evaluation.labels import read_labels
-    from outrigger.methods import recipes
+    from outrigger.training import recipes
     from outrigger_data import terminal
     from outrigger_data.errors import UserError
     from outrigger_data.images.decoding import UnreadableImage

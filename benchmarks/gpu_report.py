@@ -21,8 +21,8 @@ from pathlib import Path
 from photos import choose_photos, write_photos, write_shards
 from timing import table
 
-from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import devices
+from outrigger.training.recipes import resolve
 from outrigger.tuning.hardware import Hardware
 from outrigger.tuning.plan import make_plan
 

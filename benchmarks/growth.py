@@ -28,7 +28,7 @@ from outrigger.data.sample_order import Order
 from outrigger.evaluation.features import Features
 from outrigger.evaluation.knn import knn_accuracy
 from outrigger.evaluation.labels import read_labels
-from outrigger.runtime.distributed import job
+from outrigger.runtime.launch import job
 from outrigger_data.shards.writer import Sample, write_dataset
 from outrigger_data.storage.access import Access
 

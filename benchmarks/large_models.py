@@ -14,7 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from outrigger.runtime.distributed import environment, launcher
+from outrigger.runtime.distributed import environment
+from outrigger.runtime.launch import launcher
 
 RANKS = 4
 FLAGS = "--ds-config zero3 --precision bf16 --optimizer adamw --cropsize 32 -b 8"
@@ -31,7 +32,7 @@ def take_peak() -> int:
 
 def as_rank(folder: Path, first_phase: str, flags: list[str]) -> int:
     import outrigger
-    from outrigger.runtime.distributed import job
+    from outrigger.runtime.launch import job
 
     peaks: dict[str, int] = {}
 

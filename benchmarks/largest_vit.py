@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from timing import say, table
 
-from outrigger.methods.recipes import resolve
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.definitions import Settings
+from outrigger.training.recipes import resolve
 from outrigger.tuning.memory_model import MemoryModel
 from outrigger.tuning.search_space import Candidate
 from outrigger.tuning.shape_tracing import Workload, trace

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 
 from outrigger.methods.mocov3.method import MoCoSettings, MoCoV3
 from outrigger.models.pretrained.loading import load_pretrained
-from outrigger.runtime.distributed import collectives, job
+from outrigger.runtime.distributed import collectives
+from outrigger.runtime.launch import job
 from outrigger.runtime.layers.mixed_precision import DTYPES
 
 ENCODERS = {  # the architecture, its weights, and the side of a view

@@ -20,7 +20,7 @@ from outrigger.methods.seed.method import Seed
 from outrigger.models.encoders import build_encoder
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
-from outrigger.runtime.zero.ds_config import place
+from outrigger.runtime.zero.config.placement import place
 
 
 @dataclass(frozen=True)

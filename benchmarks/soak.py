@@ -20,8 +20,8 @@ import torch
 from photos import write_small_shards
 
 from outrigger.checkpoint.format import find_checkpoint
-from outrigger.runtime.distributed.launcher import free_port, rank_environment
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.launch.launcher import free_port, rank_environment
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.tuning.trial_processes import session_members
 
 # This ResNet is smooth. A ReLU that flips turns rounding into a different gradient, and then

@@ -35,13 +35,13 @@ from torch.utils.flop_counter import flop_registry
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.methods.base import networks
 from outrigger.methods.forward_passes import student_pass, teacher_pass
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length
 from outrigger.methods.step import Step
 from outrigger.runtime import compiler
 from outrigger.runtime.parallelize import compile_blocks, join_views
 from outrigger.settings.shipped_files import shipped_recipes
+from outrigger.training.recipes import resolve
 from outrigger.tuning import shape_tracing
 
 FLOPS, BYTES = 600e12, 2.8e12

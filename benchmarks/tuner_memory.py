@@ -22,10 +22,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
-from outrigger.runtime.distributed import collectives, environment, job, launcher
-from outrigger.runtime.zero.ds_config import place
+from outrigger.runtime.distributed import collectives, environment
+from outrigger.runtime.launch import job, launcher
+from outrigger.runtime.zero.config.placement import place
+from outrigger.training.recipes import resolve
 from outrigger.tuning.hardware import Hardware
 from outrigger.tuning.plan import make_plan
 from outrigger.tuning.shape_tracing import view_shapes

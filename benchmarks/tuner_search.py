@@ -25,7 +25,7 @@ from recorded_space import RECORDING, Recording
 from outrigger.cli import trial
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
-from outrigger.runtime.distributed import job, launcher
+from outrigger.runtime.launch import job, launcher
 from outrigger.tuning import trial_steps
 from outrigger.tuning.hardware import Hardware
 from outrigger.tuning.plan import make_plan

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import outrigger
-from outrigger.methods.recipes import read_recipe
 from outrigger.settings.shipped_files import shipped_recipes
+from outrigger.training.recipes import read_recipe
 from support.sample_data import write_images
 
 TINY = {"arch": "test_resnet", "cropsize": 32, "batch_size": 12, "moco_dim": 8, "moco_mlp_dim": 16}
@@ -72,7 +72,7 @@ def test_a_mistake_that_a_rank_finds_is_raised_with_its_words(run):
     ],
 )
 def test_a_mistake_is_an_exception_before_anything_starts(call, message, monkeypatch):
-    monkeypatch.setattr("outrigger.runtime.distributed.launcher.launch", None)
+    monkeypatch.setattr("outrigger.runtime.launch.launcher.launch", None)
     with pytest.raises(outrigger.UserError, match=message):
         call()
 
@@ -105,7 +105,7 @@ def test_a_shipped_recipe_is_found_by_its_name_anywhere(tmp_path, monkeypatch):
 def test_flags_are_checked_and_ranks_started_without_torch():
     code = """
 import sys, outrigger
-from outrigger.runtime.distributed import launcher
+from outrigger.runtime.launch import launcher
 launcher.launch = lambda *_: 0
 flags = ["train", "--data", "d", "--output-dir", "o", "--device", "cpu"]
 assert outrigger.main([*flags, "--epoch", "1"]) == outrigger.main([*flags, "--lr", "x"]) == 1

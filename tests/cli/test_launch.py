@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from outrigger.runtime.distributed.launcher import free_port
+from outrigger.runtime.launch.launcher import free_port
 from support.harness import Result
 from support.jobs import session_members, wait_for_steps
 from support.paths import ROOT

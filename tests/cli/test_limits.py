@@ -8,8 +8,8 @@ import pytest
 
 import outrigger
 from outrigger.data.dataset import Dataset
-from outrigger.methods.recipes import resolve
 from outrigger.methods.seed.method import Seed, SeedSettings
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import TooDeep, UserError
 from outrigger_data.json_files import parse_json
 from outrigger_data.shards import foreign_indexing

@@ -122,7 +122,7 @@ def resume_with_edited_plugins():
 
 
 def as_a_rank(work):
-    from outrigger.runtime.distributed import job
+    from outrigger.runtime.launch import job
 
     assert job.run_rank(work, "cpu") == 0
 
@@ -133,7 +133,7 @@ def test_an_edit_to_a_plugin_is_refused_only_if_it_changes_a_result(folder):
 
 
 def note_what_the_script_launches():
-    from outrigger.runtime.distributed import launcher
+    from outrigger.runtime.launch import launcher
 
     launcher.launch = lambda words, ranks: Path("launched").write_text(" ".join(words[2:])) * 0
     sys.path.insert(0, "")

@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 
 import outrigger
-from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import logs
-from outrigger.runtime.zero.ds_config import place
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.zero.config.placement import place
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.training import run_folder
+from outrigger.training.recipes import resolve
 from support.weight_samples import moco_networks, write_run
 
 

@@ -18,8 +18,8 @@ from outrigger.data.sample_order import Order
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import render
 from outrigger.methods.mocov3.method import MoCoV3
-from outrigger.methods.recipes import resolve
 from outrigger.plugin import register_augmentation
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from support.paths import ROOT
 from support.sample_data import png, write_images

@@ -9,10 +9,10 @@ from torchvision.transforms.v2 import functional as tv
 
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import draw, render
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.encoders import build_encoder
 from outrigger.models.pretrained.loading import load_model
+from outrigger.training.recipes import resolve
 from outrigger.training.run import _check_rectangles
 from outrigger.tuning.shape_tracing import trace
 from outrigger_data.errors import UserError

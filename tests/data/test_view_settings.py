@@ -16,8 +16,8 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.preview import write_preview
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View, draw, render
-from outrigger.methods.recipes import resolve, to_yaml
 from outrigger.methods.registry import METHODS, default_views
+from outrigger.training.recipes import resolve, to_yaml
 from outrigger_data.errors import UserError
 from support import small_runs
 from support.harness import Result

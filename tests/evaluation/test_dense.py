@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import outrigger
 from outrigger.data.dataset import Dataset
 from outrigger.evaluation import dense
-from outrigger.evaluation.cell_features import Bank, CellEncoder
 from outrigger.evaluation.labels import match_mask_classes
+from outrigger.evaluation.patch_features import Bank, PatchEncoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.loading import load_model
 from outrigger.runtime.distributed import collectives
@@ -40,7 +40,7 @@ def small_model(folder):
 def evaluate(folder, train="train", most_bytes=1 << 30, protocol=dense.nearest_neighbours):
     encoder, train, val = small_model(folder), Dataset([folder / train]), Dataset([folder / "val"])
     network = Network(encoder).eval().to(collectives.device())
-    cells = CellEncoder(network, match_mask_classes(train, val), batch_size=4, workers=0)
+    cells = PatchEncoder(network, match_mask_classes(train, val), batch_size=4, workers=0)
     with pytest.MonkeyPatch.context() as patch:  # so that every loop runs several times
         for name, value in (("QUERY_CHUNK", 100), ("BANK_CHUNK", 500), ("UPSAMPLED_VALUES", 4000)):
             patch.setattr(dense, name, value)

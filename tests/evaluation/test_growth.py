@@ -9,7 +9,7 @@ import torch
 from outrigger.cli import embed
 from outrigger.evaluation import embeddings, knn
 from outrigger.evaluation.features import Features
-from outrigger.runtime.distributed import job
+from outrigger.runtime.launch import job
 from outrigger_data.shards.writer import Sample, write_dataset
 from support.capped import capped
 from support.foreign_tars import picture, write_tar

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from outrigger import plugin
-from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import collectives
+from outrigger.training.recipes import resolve
 from support.harness import (
     STAGES,
     Result,

@@ -7,7 +7,7 @@ import pytest
 
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
-from outrigger.methods.recipes import read_recipe, resolve, to_yaml
+from outrigger.training.recipes import read_recipe, resolve, to_yaml
 from outrigger_data.errors import UserError
 from support.paths import ROOT
 

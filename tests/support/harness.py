@@ -13,8 +13,8 @@ from outrigger.methods.schedules import Length, Rates
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
 from outrigger.runtime.distributed import collectives
-from outrigger.runtime.zero.ds_config import place
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.zero.config.placement import place
+from outrigger.runtime.zero.config.reading import read_config
 
 STAGES = ["zero0", "zero1", "zero2", "zero3"]
 CONFIGS = [*STAGES, "zero2_offload", "zero3_offload"]

@@ -11,7 +11,7 @@ import sys
 import time
 from unittest import mock
 
-from outrigger.runtime.distributed.launcher import free_port
+from outrigger.runtime.launch.launcher import free_port
 from outrigger.tuning.trial_processes import session_members
 from support.paths import TESTS
 

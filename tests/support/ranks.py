@@ -13,7 +13,8 @@ TIMEOUT_SECONDS = 300
 
 def serve(connection, environment, accelerator):
     os.environ.update(environment)
-    from outrigger.runtime.distributed import job, logs
+    from outrigger.runtime.distributed import logs
+    from outrigger.runtime.launch import job
     from outrigger_data.errors import UserError
 
     if accelerator == "simulated":
@@ -43,7 +44,7 @@ class Ranks:
         self.processes, self.connections = [], []
 
     def start(self):
-        from outrigger.runtime.distributed.launcher import free_port, rank_environment
+        from outrigger.runtime.launch.launcher import free_port, rank_environment
         from support.jobs import fork
 
         context, port = multiprocessing.get_context("spawn"), free_port()

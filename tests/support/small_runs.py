@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outrigger.methods.base import ema_teacher
-from outrigger.methods.recipes import resolve
+from outrigger.training.recipes import resolve
 from support.harness import change, relative_error
 
 SMALL = {"arch": "small_resnet", "cropsize": 16, "batch_size": 12, "iters": 6, "workers": 0}

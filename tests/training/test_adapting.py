@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import outrigger
 from outrigger.methods.mocov3.method import MoCoV3
-from outrigger.methods.recipes import resolve
 from outrigger.methods.schedules import Rates
 from outrigger.models.blocks import block_numbers
 from outrigger.models.encoders import build_encoder
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from support.harness import (
     CONFIGS,

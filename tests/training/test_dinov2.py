@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import outrigger
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.loading import load_model
+from outrigger.training.recipes import resolve
 from outrigger.tuning.shape_tracing import trace
 from outrigger_data.errors import UserError
 from support.harness import Result, write_config

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.methods.forward_passes import student_pass, teacher_pass
-from outrigger.methods.recipes import read_recipe, resolve
 from outrigger.methods.registry import METHODS
 from outrigger.methods.step import Step
+from outrigger.training.recipes import read_recipe, resolve
 from outrigger.tuning.shape_tracing import trace
 from outrigger_data.errors import UserError
 from support.harness import Result, relative_error, write_config

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.peak_memory import peak_memory
 from outrigger.runtime.layers.batch_norm import BatchNorm
+from outrigger.training.recipes import resolve
 from support import small_runs, small_steps
 from support.harness import CONFIGS, Result, relative_error, write_config
 from support.labelled_sets import write_model, write_set

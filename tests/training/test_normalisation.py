@@ -7,10 +7,10 @@ import timm
 import torch
 
 import outrigger
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.encoder_spec import IMAGENET_MEAN, IMAGENET_STD
 from outrigger.models.pretrained.loading import load_model
+from outrigger.training.recipes import resolve
 from outrigger.training.starting_networks import _start
 from outrigger_data.errors import UserError
 from support import small_runs

@@ -9,11 +9,11 @@ import pytest
 import timm
 import torch
 
-from outrigger.methods.adapting import with_chosen_defaults, with_fitted_warmup
-from outrigger.methods.implied_architecture import with_implied_arch
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length
+from outrigger.training.adapting import with_chosen_defaults, with_fitted_warmup
+from outrigger.training.implied_architecture import with_implied_arch
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from support.harness import Result
 from support.sample_data import write_images

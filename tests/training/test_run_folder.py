@@ -69,7 +69,7 @@ def train_as_typed(*arguments):
 
     register_models()
     run.draw_curves = lambda *_: None
-    with mock.patch("outrigger.runtime.distributed.job.run_rank", run_rank):
+    with mock.patch("outrigger.runtime.launch.job.run_rank", run_rank):
         command.main([str(word) for word in arguments])
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import collectives
+from outrigger.training.recipes import resolve
 from support.sample_data import write_images
 from support.small_runs import METHODS, SMALL, train
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import outrigger
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.loading import load_model
 from outrigger.settings.fields import former_values
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from support.harness import Result
 from support.jobs import in_fresh_process, on_hosts

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from outrigger.methods.recipes import resolve
+from outrigger.training.recipes import resolve
 from outrigger.tuning import search_folder
 from outrigger.tuning.hardware import Hardware
 

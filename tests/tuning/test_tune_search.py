@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outrigger.methods.recipes import resolve
-from outrigger.runtime.zero.ds_config import place
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.zero.config.placement import place
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.value_types import DS_CONFIGS
+from outrigger.training.recipes import resolve
 from outrigger.tuning import search_space
 from outrigger.tuning.search import Result, Search
 from outrigger.tuning.search_folder import write_json

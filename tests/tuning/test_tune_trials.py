@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import outrigger
-from outrigger.settings.deepspeed_files import ConfigRefused
+from outrigger.runtime.zero.config.reading import ConfigRefused
 from outrigger.tuning import search_folder
 from outrigger.tuning.search import Result
 from outrigger.tuning.search_space import Candidate

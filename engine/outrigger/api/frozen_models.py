@@ -44,7 +44,8 @@ class Encoding:
         from outrigger.checkpoint.format import reading_together
         from outrigger.evaluation.frozen_encoder import FrozenEncoder
         from outrigger.models.network import Network
-        from outrigger.runtime.distributed import collectives, job
+        from outrigger.runtime.distributed import collectives
+        from outrigger.runtime.launch import job
         from outrigger.runtime.layers.mixed_precision import (
             DTYPES,
             inference_precision,
@@ -77,7 +78,8 @@ class Encoding:
 
 def naming_the_batch_size(work: Callable[[], Any]) -> Any:
     """The job's own advice on memory is about training."""
-    from outrigger.runtime.distributed import collectives, diagnosis
+    from outrigger.runtime.distributed import collectives
+    from outrigger.runtime.launch import diagnosis
 
     try:
         return work()
@@ -161,9 +163,9 @@ def segment(
 ) -> dict[str, Any]:
     from outrigger.data import preview
     from outrigger.evaluation import dense
-    from outrigger.evaluation.cell_features import CellEncoder
     from outrigger.evaluation.frozen_encoder import open_data
     from outrigger.evaluation.labels import match_mask_classes, warn_of_overlap
+    from outrigger.evaluation.patch_features import PatchEncoder
     from outrigger.runtime.distributed import collectives
 
     if sheet:
@@ -174,7 +176,7 @@ def segment(
     warn_of_overlap(train, val)
     warn_of_mismatches([*train.sets, *val.sets])
     frozen, about = encoding.load(encoding.batch_size, dense=True)
-    encoder = CellEncoder(frozen.network, classes, frozen.batch_size, frozen.workers)
+    encoder = PatchEncoder(frozen.network, classes, frozen.batch_size, frozen.workers)
     bank = encoder.bank(train, range(len(train)))
     classify = (dense.linear_probe if protocol == "linear" else dense.nearest_neighbours)(bank)
     scores = dense.score(encoder, classify, val, range(len(val)), EXAMPLES if sheet else 0)

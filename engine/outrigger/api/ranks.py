@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from outrigger import plugin_loading
-from outrigger.runtime.distributed import environment, launcher
-from outrigger.runtime.distributed.imports import importing
+from outrigger.runtime.distributed import environment
+from outrigger.runtime.launch import launcher
+from outrigger.runtime.launch.imports import importing
 from outrigger_data.errors import UserError
 
 Result = TypeVar("Result")
@@ -35,7 +36,7 @@ def on_ranks(
         return _as_rank(work, ranks, device, timeout)
     count = launcher.count_ranks(device, ranks)
     if count == 1 and timeout is None:
-        from outrigger.runtime.distributed import job
+        from outrigger.runtime.launch import job
 
         results: list[Result] = []
         job.run_alone(lambda: results.append(work()), device)  # which saves importing all again
@@ -61,7 +62,8 @@ def on_ranks(
 def _as_rank(
     work: Callable[[], Result], ranks: int | None, device: str, timeout: float | None
 ) -> Result:
-    from outrigger.runtime.distributed import job, logs
+    from outrigger.runtime.distributed import logs
+    from outrigger.runtime.launch import job
 
     results, stdout = list[Result](), sys.stdout
     if timeout is None:  # standard output is for the result

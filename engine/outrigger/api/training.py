@@ -11,13 +11,14 @@ from outrigger import plugin_loading
 from outrigger.api.arguments import AnyPath, Count, checked
 from outrigger.api.ranks import on_ranks
 from outrigger.checkpoint.records import read_records
-from outrigger.methods.recipes import VERSION, by_field_name, resolve
-from outrigger.runtime.distributed import environment, launcher
-from outrigger.runtime.distributed.imports import importing
-from outrigger.runtime.zero.ds_config import check_file
+from outrigger.runtime.distributed import environment
+from outrigger.runtime.launch import launcher
+from outrigger.runtime.launch.imports import importing
+from outrigger.runtime.zero.config.placement import check_file
 from outrigger.settings.definitions import Settings
 from outrigger.settings.yaml_files import parse_yaml
 from outrigger.training import run_folder
+from outrigger.training.recipes import VERSION, by_field_name, resolve
 from outrigger_data.escaping import as_text
 from outrigger_data.extras import require
 

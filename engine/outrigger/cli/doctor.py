@@ -6,7 +6,8 @@ from pathlib import Path
 
 from outrigger.cli.evaluation_options import add_ranks_and_device, positive
 from outrigger.cli.parser import Parser
-from outrigger.runtime.distributed import environment, heartbeat, launcher
+from outrigger.runtime.distributed import environment
+from outrigger.runtime.launch import heartbeat, launcher
 from outrigger_data.errors import UserError
 
 LOADING_SECONDS = 15.0

@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
     index = union(data.sets)
     if args.preview:
         from outrigger.data import preview  # imports torch
-        from outrigger.methods.preview_views import choose_views
+        from outrigger.training.preview_views import choose_views
 
         views = choose_views(data.kind, flags, args.config)
         preview.check_file(args.preview)

@@ -3,8 +3,9 @@
 from outrigger.api.training import check_before_start, train_as_rank
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
-from outrigger.runtime.distributed import environment, launcher
-from outrigger.runtime.distributed.imports import importing
+from outrigger.runtime.distributed import environment
+from outrigger.runtime.launch import launcher
+from outrigger.runtime.launch.imports import importing
 from outrigger.training.run_folder import check_not_moved
 from outrigger_data.errors import UserError
 
@@ -36,13 +37,13 @@ def main(argv: list[str]) -> int:
     except UserError as mistake:
         if not environment.is_rank(None):
             raise
-        from outrigger.runtime.distributed import job
+        from outrigger.runtime.launch import job
 
         return job.run_rank(lambda: None, mistake=str(mistake))
     if not environment.is_rank(own.ranks):  # this process never imports torch, if it has no GPU
         return launcher.launch(["-m", "outrigger", "train", *argv], ranks)
     with importing():
-        from outrigger.runtime.distributed import job
+        from outrigger.runtime.launch import job
 
     def work() -> None:
         job.check_ranks(own.ranks)

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from outrigger.cli.parser import Parser
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings
-from outrigger.methods.recipes import flag, read_recipe, resolve, suggestion
 from outrigger.settings.definitions import TOPICS, Settings
 from outrigger.settings.fields import declared
 from outrigger.settings.shipped_files import shipped_recipes, summary
+from outrigger.training.recipes import flag, read_recipe, resolve, suggestion
 from outrigger_data.errors import UserError
 from outrigger_data.storage.redaction import without_secrets
 

@@ -8,14 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from outrigger import plugin_loading
-from outrigger.runtime.distributed import (
-    collectives,
-    devices,
-    diagnosis,
-    environment,
-    job,
-    launcher,
-)
+from outrigger.runtime.distributed import collectives, devices, environment
+from outrigger.runtime.launch import diagnosis, job, launcher
 from outrigger.tuning.trial_processes import ANSWER, DS_CONFIG, LOG, REQUEST
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
@@ -49,7 +43,7 @@ def as_rank(folder: Path, request: dict[str, Any]) -> None:
     from outrigger.cli.parser import Parser
     from outrigger.cli.train_flags import add_settings, parse_settings
     from outrigger.models.encoders import first_line
-    from outrigger.settings.deepspeed_files import ConfigRefused
+    from outrigger.runtime.zero.config.reading import ConfigRefused
     from outrigger.tuning.trial_steps import measure
 
     try:

@@ -10,9 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings, with_dashes
-from outrigger.methods.recipes import read_recipe
 from outrigger.settings.definitions import Settings
 from outrigger.settings.value_types import Seconds
+from outrigger.training.recipes import read_recipe
 from outrigger_data.errors import UserError
 from outrigger_data.flag_types import byte_size, integer
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from outrigger.cli.tune_flags import Request
-from outrigger.methods.adapting import with_chosen_defaults
 from outrigger.runtime.distributed.stop_requests import handling_signals
-from outrigger.settings.deepspeed_files import has_credentials
+from outrigger.runtime.zero.config.reading import has_credentials
+from outrigger.training.adapting import with_chosen_defaults
 from outrigger.tuning import advice, report
 from outrigger.tuning.hardware import find_hardware
 from outrigger.tuning.plan import Plan, make_plan

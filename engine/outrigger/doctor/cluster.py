@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 from outrigger.doctor.findings import Finding
-from outrigger.methods.recipes import resolve
-from outrigger.runtime.distributed import collectives, devices, job
+from outrigger.runtime.distributed import collectives, devices
+from outrigger.runtime.launch import job
+from outrigger.training.recipes import resolve
 from outrigger_data.shards.writer import Sample, write_dataset
 
 GRADIENT_BYTES = 40_000_000

@@ -15,8 +15,9 @@ from typing import NoReturn
 from outrigger.doctor import cluster, software
 from outrigger.doctor.findings import Check, Finding, Report, failure, silence
 from outrigger.models.encoders import first_line
-from outrigger.runtime.distributed import collectives, job, logs
+from outrigger.runtime.distributed import collectives, logs
 from outrigger.runtime.distributed.failure import exit_now, spokesman
+from outrigger.runtime.launch import job
 from outrigger_data.errors import UserError
 
 GRACE_SECONDS = 5.0

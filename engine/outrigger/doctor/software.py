@@ -12,7 +12,8 @@ from packaging.requirements import Requirement
 
 from outrigger.doctor.findings import Finding, failure
 from outrigger.models.encoders import first_line
-from outrigger.runtime.distributed import collectives, devices, job
+from outrigger.runtime.distributed import collectives, devices
+from outrigger.runtime.launch import job
 from outrigger_data.errors import UserError
 
 SHOWN = ("outrigger-ssl", "torch", "torchvision", "deepspeed", "timm")

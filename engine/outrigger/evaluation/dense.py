@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.preview import colour_classes, thumbnail
-from outrigger.evaluation.cell_features import Bank, CellEncoder
 from outrigger.evaluation.linear_classifiers import inverse_deviation
+from outrigger.evaluation.patch_features import Bank, PatchEncoder
 from outrigger.runtime.distributed import collectives
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import decode
@@ -95,7 +95,7 @@ def linear_probe(bank: Bank) -> Classifier:
 
 @torch.no_grad()
 def score(
-    encoder: CellEncoder,
+    encoder: PatchEncoder,
     classify: Classifier,
     data: Dataset,
     positions: Sequence[int],

@@ -4,11 +4,11 @@ from pathlib import PurePath
 from typing import Any
 
 from outrigger.checkpoint.verdicts import in_words
-from outrigger.methods.recipes import as_yaml
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import HUB_NAME
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import declared
+from outrigger.settings.yaml_files import as_yaml
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.storage.redaction import without_url_paths
 

@@ -14,7 +14,7 @@ from outrigger.models.parameter_groups import Regroup
 from outrigger.runtime.compiler import compiled, is_compiled
 from outrigger.runtime.layers.batch_norm import BatchNorm, Sync, spans_ranks
 from outrigger.runtime.layers.mixed_precision import Take, prepare
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.engine import Engine
 from outrigger.runtime.zero.handover import Handover
 from outrigger.settings.definitions import Settings

@@ -1,5 +1,6 @@
-"""Reading YAML that came from the user, in which a few lines can stand for a billion values."""
+"""YAML files. In one that came from the user, a few lines can stand for a billion values."""
 
+import io
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -74,3 +75,10 @@ def _check_limits(stream: Iterable[events.Event], name: object) -> None:
         parents[-1].levels = max(parents[-1].levels, node.levels + 1)
         if node.levels > MOST_NESTING:
             raise TooDeep.of(name)
+
+
+def as_yaml(values: dict[str, Any]) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.width = 4096  # a long path stays on its line
+    yaml.dump(values, text)
+    return text.getvalue()

@@ -13,8 +13,8 @@ from outrigger.methods.base import Method
 from outrigger.models.encoders import trying_out
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives, devices
-from outrigger.runtime.zero.ds_config import Placement, place
-from outrigger.settings.deepspeed_files import at, read_config
+from outrigger.runtime.zero.config.placement import Placement, place
+from outrigger.runtime.zero.config.reading import at, read_config
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from outrigger.runtime.distributed import collectives
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import flag
 from outrigger_data.errors import UserError

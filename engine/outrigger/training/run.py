@@ -14,16 +14,17 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
-from outrigger.methods.adapting import CHOSEN, with_chosen_defaults, with_fitted_warmup
 from outrigger.methods.base import Method, networks
 from outrigger.methods.schedules import Length
 from outrigger.models.encoders import REFUSALS, first_line, trying_out
-from outrigger.runtime.distributed import collectives, job, logs, watchdog
+from outrigger.runtime.distributed import collectives, logs, watchdog
 from outrigger.runtime.distributed.datasets import downloads_as_progress
 from outrigger.runtime.distributed.stop_requests import EXPLANATIONS
-from outrigger.runtime.zero.ds_config import Placement, place
+from outrigger.runtime.launch import job
+from outrigger.runtime.zero.config.placement import Placement, place
 from outrigger.settings.definitions import PLUGIN, Settings
 from outrigger.training import rank_consistency, resuming, run_folder
+from outrigger.training.adapting import CHOSEN, with_chosen_defaults, with_fitted_warmup
 from outrigger.training.auto_precision import without_overflow
 from outrigger.training.changes import record_changes
 from outrigger.training.checkpoint_saving import Saver

@@ -26,9 +26,9 @@ from outrigger.checkpoint.format import (
 )
 from outrigger.checkpoint.records import read_records
 from outrigger.checkpoint.verdicts import VERDICTS
-from outrigger.methods.recipes import to_yaml
 from outrigger.settings.definitions import Settings
 from outrigger.training.monitoring.log_files import dispensable
+from outrigger.training.recipes import to_yaml
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
 from outrigger_data.paths import with_home

@@ -9,7 +9,7 @@ from outrigger.runtime.layers.batch_norm import BatchNorm, Sync
 from outrigger.runtime.layers.folded_norms import fold_norms
 from outrigger.runtime.layers.mixed_precision import unrounded
 from outrigger.runtime.parallelize import parallelize_teacher
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.ema import Ema, FlatEma, ShardedEma, WholeEma
 from outrigger.runtime.zero.engine import Engine
 from outrigger.runtime.zero.lockstep import keep_in_lockstep

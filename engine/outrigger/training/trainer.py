@@ -18,7 +18,7 @@ from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.collective_timer import waiting_for_others
 from outrigger.runtime.distributed.host_memory import keep_freed_memory
 from outrigger.runtime.parallelize import parallelize
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.engine import Engine, Update
 from outrigger.runtime.zero.optimizers import Hyperparameters
 from outrigger.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher

@@ -6,8 +6,8 @@ from typing import Any
 
 from outrigger.checkpoint.format import FILE_ELEMENTS
 from outrigger.runtime.zero.accumulation import BF16_RANKS, SUMMED_ELEMENTS
+from outrigger.runtime.zero.config.reading import at
 from outrigger.runtime.zero.optimizers import OPTIMIZERS
-from outrigger.settings.deepspeed_files import at
 from outrigger.settings.definitions import Settings
 from outrigger.tuning.search_space import DEEPSPEED_BUCKET, Candidate, ds_config
 from outrigger.tuning.shape_tracing import StudentPass, Workload

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from outrigger.runtime.zero.ds_config import Placement, place
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.zero.config.placement import Placement, place
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.definitions import Settings
 from outrigger.tuning import search_space
 from outrigger.tuning.hardware import Hardware

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from outrigger import plugin_loading
-from outrigger.runtime.distributed.launcher import free_port
+from outrigger.runtime.launch.launcher import free_port
 from outrigger.settings.fields import former_values
 from outrigger.tuning.plan import Plan
 from outrigger.tuning.search import Result

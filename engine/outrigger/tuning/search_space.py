@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from outrigger.runtime.zero.ds_config import Placement
-from outrigger.settings.deepspeed_files import read_config
+from outrigger.runtime.zero.config.placement import Placement
+from outrigger.runtime.zero.config.reading import read_config
 
 NORM_FLOOR = 16
 """BatchNorm never sees fewer samples than this, unless the user's own flags already make it."""

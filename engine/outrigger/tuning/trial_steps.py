@@ -13,15 +13,16 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import PIECE_ROWS, Batch, Loader
 from outrigger.data.view_settings import with_settings
-from outrigger.methods.adapting import with_chosen_defaults
 from outrigger.methods.base import Method
 from outrigger.methods.schedules import Length
-from outrigger.runtime.distributed import collectives, job
+from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.datasets import downloads_as_progress
 from outrigger.runtime.distributed.peak_memory import peak_memory
 from outrigger.runtime.distributed.stop_requests import Reason
-from outrigger.runtime.zero.ds_config import place
+from outrigger.runtime.launch import job
+from outrigger.runtime.zero.config.placement import place
 from outrigger.settings.definitions import Settings
+from outrigger.training.adapting import with_chosen_defaults
 from outrigger.training.checkpoint_saving import Saver
 from outrigger.training.loop import run_steps
 from outrigger.training.monitoring.reporting import Reporter

@@ -14,9 +14,9 @@ from outrigger.cli import eval as evaluate
 from outrigger.cli.main import main
 from outrigger.data.dataset import Dataset
 from outrigger.evaluation.labels import read_labels
-from outrigger.methods.recipes import resolve
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.datasets import open_on_ranks
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.shards import foreign_indexing, work_sharing

@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from outrigger.data.dataset import Dataset
-from outrigger.methods.recipes import resolve
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from outrigger_data.shards.tar_scanning import DamagedTar, scan
 from outrigger_data.storage.access import Access

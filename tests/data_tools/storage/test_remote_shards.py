@@ -21,7 +21,7 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.loader import Loader
 from outrigger.data.sample_order import Order
 from outrigger.data.views import View
-from outrigger.methods.recipes import resolve
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from outrigger_data.storage import retrying
 from outrigger_data.storage.redaction import without_secrets

@@ -5,11 +5,11 @@ import timm
 import torch
 
 import outrigger
-from outrigger.methods.implied_architecture import with_implied_arch
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.loading import load_pretrained
 from outrigger.settings.shipped_files import shipped_recipes
+from outrigger.training.implied_architecture import with_implied_arch
+from outrigger.training.recipes import resolve
 from support.weight_samples import (
     probe_images,
     published,

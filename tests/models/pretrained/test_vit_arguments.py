@@ -8,9 +8,9 @@ from timm.models import VisionTransformer
 
 import outrigger
 from outrigger.checkpoint.format import find_checkpoint
-from outrigger.methods.implied_architecture import with_implied_arch
-from outrigger.methods.recipes import resolve
 from outrigger.methods.registry import METHODS
+from outrigger.training.implied_architecture import with_implied_arch
+from outrigger.training.recipes import resolve
 from outrigger.training.resuming import load_networks
 from outrigger.training.starting_networks import _start
 from support.weight_samples import (

@@ -13,8 +13,8 @@ import torch
 
 import outrigger
 from outrigger.runtime.distributed import devices, environment
-from outrigger.runtime.distributed.launcher import free_port
 from outrigger.runtime.distributed.topology import RankResources, Topology
+from outrigger.runtime.launch.launcher import free_port
 from outrigger_data.errors import UserError
 from support.fake_machines import show_gpu
 from support.jobs import Job, in_fresh_process, on_hosts

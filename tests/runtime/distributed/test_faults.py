@@ -144,7 +144,7 @@ def test_a_killed_rank_ends_a_peer_that_no_collective_would_wake(start, killed):
 
 
 def meet_briefly():
-    from outrigger.runtime.distributed import job
+    from outrigger.runtime.launch import job
 
     job.RENDEZVOUS_SECONDS = 0
 

@@ -9,8 +9,8 @@ import torch
 from outrigger import main
 from outrigger.api.training import check_before_start
 from outrigger.data.batch_layout import BatchLayout
-from outrigger.methods.recipes import resolve
-from outrigger.runtime.zero.ds_config import place
+from outrigger.runtime.zero.config.placement import place
+from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
 from support.harness import CONFIGS
 

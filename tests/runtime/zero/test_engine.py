@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from outrigger.checkpoint.format import checkpoint_folders
-from outrigger.runtime.distributed import job
 from outrigger.runtime.distributed.collectives import GATHER_INTO_ONE
-from outrigger.runtime.zero.ds_config import RESTRICTED
+from outrigger.runtime.launch import job
+from outrigger.runtime.zero.config.restrictions import RESTRICTED
 from outrigger.runtime.zero.optimizers import squared_norms
 from outrigger_data.errors import UserError
 from support.harness import CONFIGS, STAGES, make_trainer, own_rows, relative_error, write_config

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from outrigger.methods.recipes import resolve
 from outrigger.training.monitoring import trackers
+from outrigger.training.recipes import resolve
 from support.harness import Result
 from support.sample_data import write_images
 from support.small_runs import METHODS, SMALL, train

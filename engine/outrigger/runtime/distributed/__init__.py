@@ -1,1 +1,1 @@
-"""Ranks: their launch, devices, collectives and failures."""
+"""Ranks: their devices, collectives and failures."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.partitions import in_buckets
 
 SUMMED_ELEMENTS = 1 << 23

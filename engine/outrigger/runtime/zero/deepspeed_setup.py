@@ -9,8 +9,8 @@ from deepspeed.runtime.config import DeepSpeedConfigError
 from pydantic import ValidationError
 
 from outrigger.runtime.distributed import collectives
+from outrigger.runtime.zero.config.reading import ConfigRefused
 from outrigger.runtime.zero.linear import replace_deepspeeds_linear
-from outrigger.settings.deepspeed_files import ConfigRefused
 
 
 def set_up_deepspeed() -> None:

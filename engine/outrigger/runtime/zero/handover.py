@@ -10,8 +10,8 @@ from torch import Tensor
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import Regroup, parameter_groups
 from outrigger.runtime.zero.accumulation import with_fp32_sums
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.deepspeed_setup import refusals, set_up_deepspeed
-from outrigger.runtime.zero.ds_config import Placement
 from outrigger.runtime.zero.partitions import own_shard
 from outrigger.settings.definitions import Settings
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from outrigger.runtime.distributed import collectives
-from outrigger.runtime.zero.ds_config import Placement
+from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.optimizers import squared_norms
 
 

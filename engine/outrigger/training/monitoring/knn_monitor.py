@@ -9,10 +9,10 @@ import numpy as np
 from outrigger.data.dataset import Dataset
 from outrigger.data.sample_order import mix
 from outrigger.evaluation import dense
-from outrigger.evaluation.cell_features import CellEncoder
 from outrigger.evaluation.features import NotFinite, embed_samples
 from outrigger.evaluation.knn import knn_accuracy
 from outrigger.evaluation.labels import labelled_classes, match_classes, match_mask_classes
+from outrigger.evaluation.patch_features import PatchEncoder
 from outrigger.methods.base import Method
 from outrigger.methods.schedules import Length
 from outrigger.models.network import Network
@@ -98,7 +98,7 @@ class KnnMonitor:
 
     def _miou(self, network: Network, rows: int) -> float:
         classes = match_mask_classes(self.neighbours[0], self.queries[0])
-        encoder = CellEncoder(network, classes, rows, self.settings.workers or 0)
+        encoder = PatchEncoder(network, classes, rows, self.settings.workers or 0)
         bank = encoder.bank(*self.neighbours, DENSE_BANK_BYTES)
         return dense.score(encoder, dense.nearest_neighbours(bank), *self.queries).miou
 

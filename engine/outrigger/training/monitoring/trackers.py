@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Protocol
 
-from outrigger.settings.deepspeed_files import at, read_config
+from outrigger.runtime.zero.config.reading import at, read_config
 from outrigger.settings.definitions import Settings
 from outrigger.training.monitoring.log_files import dispensable
 from outrigger_data.durable_files import write_whole

@@ -5,8 +5,8 @@ from typing import Any
 
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
-from outrigger.methods.recipes import read_recipe, resolve
 from outrigger.methods.registry import METHODS, default_views
+from outrigger.training.recipes import read_recipe, resolve
 from outrigger_data.errors import UserError
 
 _NO_PART_OF_A_VIEW = ("data", "output_dir", "distill")

@@ -14,14 +14,13 @@ from outrigger.models.encoders import first_line
 from outrigger.runtime.distributed import (
     collectives,
     devices,
-    diagnosis,
     environment,
     failure,
-    launcher,
     logs,
     stop_requests,
 )
 from outrigger.runtime.distributed.topology import RankResources
+from outrigger.runtime.launch import diagnosis, launcher
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from outrigger.checkpoint.format import Checkpoint
 from outrigger.methods.catalogue import DEFAULT_METHOD, open_methods
-from outrigger.methods.implied_architecture import with_implied_arch
 from outrigger.methods.schedules import Length
 from outrigger.models.architectures import outline
 from outrigger.models.blocks import block_numbers
@@ -22,8 +21,10 @@ from outrigger.models.encoders import REFUSALS, encoder_from_spec
 from outrigger.models.pretrained import checkpoint_layouts
 from outrigger.models.pretrained.sources import Weights, find_weights
 from outrigger.models.vit import is_vit
-from outrigger.settings.deepspeed_files import read_config, stated_optimizer
+from outrigger.runtime.zero.config.file_defaults import stated_optimizer
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.definitions import Settings
+from outrigger.training.implied_architecture import with_implied_arch
 from outrigger_data.errors import UserError
 
 CHOSEN = "chosen_defaults"

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from outrigger.runtime.distributed import environment
-from outrigger.runtime.distributed.launcher import free_port
 from outrigger.runtime.distributed.rendezvous import meet
+from outrigger.runtime.launch.launcher import free_port
 from outrigger.training.monitoring.stragglers import STEPS, StragglerWatch
 from support.harness import Result, write_config
 from support.jobs import Job, on_hosts
@@ -103,8 +103,8 @@ def test_batch_norm_within_hosts_sees_the_rows_of_that_host(tmp_path, data):
     from outrigger.data.dataset import Dataset
     from outrigger.data.loader import Loader
     from outrigger.data.sample_order import Order
-    from outrigger.methods.recipes import resolve
     from outrigger.methods.registry import METHODS
+    from outrigger.training.recipes import resolve
 
     settings, samples = resolve({}, tmp_path / "run/config.yaml"), Dataset([data])
     torch.manual_seed(0)

@@ -1,20 +1,19 @@
 """Recipes: from a YAML file and flags to checked settings, and back to `config.yaml`."""
 
 import difflib
-import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from ruamel.yaml import YAML
 
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings, open_methods
-from outrigger.settings.deepspeed_files import defaults_from, read_config
+from outrigger.runtime.zero.config.file_defaults import defaults_from
+from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.definitions import Settings, overridden
 from outrigger.settings.fields import declared, flag
 from outrigger.settings.shipped_files import shipped_recipes
-from outrigger.settings.yaml_files import parse_yaml
+from outrigger.settings.yaml_files import as_yaml, parse_yaml
 from outrigger_data.errors import UserError, shortened, some
 from outrigger_data.paths import full_path
 from outrigger_data.storage.redaction import PIPE, without_secrets
@@ -142,10 +141,3 @@ def by_field_name(stored: dict[Any, Any], path: object) -> dict[str, Any]:
 def to_yaml(settings: Settings) -> str:
     values = settings.model_dump(mode="json", exclude=NOT_SAVED)
     return as_yaml({"version": VERSION, "method": settings.method, **values})
-
-
-def as_yaml(values: dict[str, Any]) -> str:
-    yaml, text = YAML(), io.StringIO()
-    yaml.width = 4096  # a long path stays on its line
-    yaml.dump(values, text)
-    return text.getvalue()

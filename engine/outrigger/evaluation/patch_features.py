@@ -34,7 +34,7 @@ class Bank:
 
 
 @dataclass(frozen=True)
-class CellEncoder:
+class PatchEncoder:
     network: Network
     """In eval mode, with an encoder that has a feature map."""
     classes: list[str]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from outrigger.runtime.distributed.diagnosis import exhausted_memory, explain
+from outrigger.runtime.launch.diagnosis import exhausted_memory, explain
 from outrigger_data.errors import UserError
 
 SYSTEM = "ncclSystemError: System call (e.g. socket, malloc) or external library call failed. "
