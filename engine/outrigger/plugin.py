@@ -12,10 +12,12 @@ from torch import nn
 from outrigger import plugin_loading
 from outrigger.data.plugin_augmentations import AUGMENTATIONS, Augmentation
 from outrigger.data.views import View
-from outrigger.methods.base import Losses, Method, student_encoder
+from outrigger.methods.base import Losses, student_encoder
+from outrigger.methods.contrastive import ContrastiveMethod as Method
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
+from outrigger.methods.teachers import Teacher
 from outrigger.models.architectures import ALIASES
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import ParameterGroup
@@ -35,6 +37,7 @@ __all__ = [
     "Rates",
     "Settings",
     "Step",
+    "Teacher",
     "UserError",
     "View",
     "WarmupSettings",
@@ -64,7 +67,8 @@ def register_method(name: str) -> Callable[[M], M]:
             raise UserError(f"the method {name} has to define {', '.join(missing)}")
         heirs = method.Settings.__mro__[: method.Settings.__mro__.index(Settings)]
         own = {field for heir in heirs for field in inspect.get_annotations(heir)}
-        if clashing := sorted(own & Settings.model_fields.keys()):
+        properties = inspect.getmembers_static(Settings, lambda one: isinstance(one, property))
+        if clashing := sorted(own & {*Settings.model_fields, *dict(properties)}):
             raise UserError(
                 f"the method {name} declares {', '.join(clashing)}, which every method has "
                 "already; rename yours, or give the shared one another value in `defaults`"

@@ -17,7 +17,6 @@ _known: list[str] = []
 """The files and modules that have run in this process, as another process would name them."""
 
 _importing: list[str] = []
-_named: set[str] = set()
 
 
 def note_origin(module_name: str) -> None:
@@ -36,10 +35,6 @@ def note_origin(module_name: str) -> None:
         _known.append(source)
 
 
-def any_loaded() -> bool:
-    return bool(_named) or "outrigger.plugin" in sys.modules
-
-
 def load(argv: list[str]) -> list[str]:
     """Import each plug-in that `argv` names. Return `argv` with any that only Python has named."""
     if _importing:
@@ -50,7 +45,6 @@ def load(argv: list[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(FLAG, action="append", nargs="?", default=[])
     named = [_source(word) for word in parser.parse_known_args(argv)[0].plugin if word]
-    _named.update(named)
     unnamed = [f"{FLAG}={source}" for source in _known if source not in named]
     for source in named:
         if source not in _known:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from outrigger.data.batch import Batch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.methods.dinov2.block_masks import draw_masks
 from outrigger.methods.losses import prototype_cross_entropy as blockwise
@@ -86,7 +87,7 @@ def test_a_rank_without_masked_patches_has_no_loss_and_zero_gradients():
 
 def micro_batches(layout, rank, step=0, seed=0):
     views = [torch.empty(layout.per_rank * layout.micro_batches, 0)]
-    return Step(step, None, views, layout, rank, seed).micro_batches
+    return Step(step, None, Batch(views), layout, rank, seed).micro_batches
 
 
 def koleo_of_own_rows(features, group):

@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from outrigger import plugin
+from outrigger.data.batch import Batch
+from outrigger.data.batch_layout import BatchLayout
 from outrigger.runtime.distributed import collectives
 from outrigger.training.recipes import resolve
 from support.harness import (
@@ -172,14 +174,12 @@ def train_own(**values):
 
 
 def plain_reference(optimizer, clip):
-    from outrigger.data.batch_layout import BatchLayout
-
     method = Own.build(OwnSettings(output_dir="unused", batch_size=12))
     student, teacher, logged = method.student, method.teacher.eval(), []
     parts = [list(student.encoder.parameters()), list(student.projector.parameters())]
     sgd = torch.optim.SGD([{"params": part} for part in parts], lr=0, momentum=0.9)
     for number, views in enumerate(pixels(3, views=3)):
-        step = plugin.Step(number, None, views, BatchLayout(12, 1, 1), 0, 0)
+        step = plugin.Step(number, None, Batch(views), BatchLayout(12, 1, 1), 0, 0)
         _, shift = method.network_inputs(step.micro_batches[0])
         targets = teacher(views[:1], shift)["features"].detach()
         output = student(views[1:], shift)

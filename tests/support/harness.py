@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from outrigger.checkpoint.format import Checkpoint, find_checkpoint
-from outrigger.data.loader import Batch
+from outrigger.data.batch import Batch
 from outrigger.methods.schedules import Length, Rates
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
@@ -90,7 +90,8 @@ def make_trainer(method, steps):
 
 def own_rows(trainer, views):
     rows = trainer.layout.rows(collectives.rank())
-    return [torch.cat([view[part] for part in rows]).to(collectives.device()) for view in views]
+    own = [torch.cat([view[part] for part in rows]) for view in views]
+    return Batch([view.to(collectives.device()) for view in own])
 
 
 def run_loop(method, batches):
@@ -101,7 +102,7 @@ def run_loop(method, batches):
 
     trainer, steps = make_trainer(method, len(batches)), range(len(batches))
     method.settings.output_dir.mkdir(parents=True, exist_ok=True)
-    own = (Batch(own_rows(trainer, views), []) for views in batches)
+    own = (own_rows(trainer, views) for views in batches)
     reporter = Reporter(trainer, steps)
     with closing(trainer.engine), reporter:
         run_steps(trainer, steps, own, reporter, Saver(trainer, {}))

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from outrigger.methods.base import ema_teacher
+from outrigger.methods.base import ema_teachers
 from outrigger.training.recipes import resolve
 from support.harness import change, relative_error
 
@@ -65,7 +65,7 @@ def with_smooth_heads(method):
     Whether it passes a gradient then depends on the CPU and the ranks, and that one unit moves the
     whole gradient by more than `assert_close` allows.
     """
-    for network in filter(None, (method.student, ema_teacher(method))):
+    for network in (method.student, *ema_teachers(method).values()):
         for name, layer in list(network.named_modules()):
             if isinstance(layer, torch.nn.ReLU) and not name.startswith("encoder."):
                 network.set_submodule(name, torch.nn.SiLU())

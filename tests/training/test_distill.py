@@ -7,6 +7,7 @@ import timm
 import torch
 from torch.nn import functional as F
 
+from outrigger.data.batch import Batch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.methods.forward_passes import student_pass, teacher_pass
 from outrigger.methods.registry import METHODS
@@ -65,9 +66,9 @@ def test_the_losses_are_those_of_plain_networks_on_the_same_crop(folder):
     for loss in ("cosine", "relations"):
         settings = settings_of(folder, patch_loss=loss, patch_weight=2, pooled_weight=0.5)
         method = METHODS["distill"].build(settings)
-        student, step = method.student, Step(0, None, views, BatchLayout(4, 1, 1), 0, 0)
+        student, step = method.student, Step(0, None, Batch(views), BatchLayout(4, 1, 1), 0, 0)
         step.gather = torch.cat
-        targets = teacher_pass(method, method.teacher, step)
+        targets = teacher_pass(method, step)
         terms = student_pass(method, student, step.micro_batches[0], targets).terms
 
         mean, std = (torch.tensor(x).view(3, 1, 1) for x in (student.spec.mean, student.spec.std))

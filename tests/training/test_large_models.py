@@ -74,10 +74,7 @@ def train_as_the_command_does(values):
         is_student = any(parameter.requires_grad for parameter in network.parameters())
         prepare(network, dtype, sync_bn, counting if is_student else take)
 
-    with (
-        mock.patch("outrigger.plugin_loading.any_loaded", lambda: False),
-        mock.patch.object(parallelize, "prepare", watched),
-    ):
+    with mock.patch.object(parallelize, "prepare", watched):
         train(values)
     return max(most)
 

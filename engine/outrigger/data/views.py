@@ -74,6 +74,13 @@ class Orientation(NamedTuple):
     quarter_turns: int
 
 
+class Mask(NamedTuple):
+    """A segmentation mask, which takes the crop, flips and turns of each view of its image."""
+
+    classes: np.ndarray
+    out: Sequence[np.ndarray]
+
+
 def prepare_worker() -> None:
     """Set this process up for rendering. It changes the speed only, never the pixels."""
     cv2.setNumThreads(0)  # the workers are the parallelism
@@ -88,6 +95,7 @@ def render(
     seed: int,
     out: Sequence[np.ndarray] | None = None,
     left_to_device: list[Draw] | None = None,
+    mask: Mask | None = None,
 ) -> list[np.ndarray]:
     """One `(height, width, 3)` uint8 RGB array for each image and view, the first image's first.
 
@@ -100,6 +108,8 @@ def render(
     if any(source.shape != shape for source in sources):
         sizes = " and ".join(f"{source.shape[1]}×{source.shape[0]}" for source in sources)
         raise UnreadableImage(f"the images of a pair must have one size, not {sizes}")
+    if mask and mask.classes.shape != shape:
+        raise UnreadableImage("its mask and its image differ in size")
 
     # `random` is the one method whose stream Python promises to keep across its versions.
     chance = random.Random(seed).random
@@ -127,6 +137,9 @@ def render(
             _apply(pixels, reduction, view, drawn, orientations[number], place)
             if view._augment:
                 place[...] = apply_chosen(place.copy(), view._augment, plugin_seeds[number])
+    if mask:
+        for (_, draws), orientation, place in zip(plan, orientations, mask.out, strict=True):
+            _apply_to_mask(mask.classes, draws[0], orientation, place)
     return list(out)
 
 
@@ -259,3 +272,14 @@ def _apply(
         image = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB, out)
     if image is not out:
         out[...] = image
+
+
+def _apply_to_mask(
+    mask: np.ndarray, drawn: Draw, orientation: Orientation, out: np.ndarray
+) -> None:
+    """Each of the view's pixels takes the class that lies under its centre."""
+    top, left, height, width = drawn.box
+    rows = (top + (np.arange(out.shape[0]) + 0.5) * height / out.shape[0]).astype(int)
+    columns = (left + (np.arange(out.shape[1]) + 0.5) * width / out.shape[1]).astype(int)
+    rows, columns = rows[:: -1 if orientation.vflip else 1], columns[:: -1 if drawn.flip else 1]
+    out[...] = np.rot90(mask[np.ix_(rows, columns)], orientation.quarter_turns)

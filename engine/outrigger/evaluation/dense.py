@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from outrigger.data.class_numbers import ClassNumbers
 from outrigger.data.dataset import Dataset
 from outrigger.data.preview import colour_classes, thumbnail
 from outrigger.evaluation.linear_classifiers import inverse_deviation
@@ -31,7 +32,7 @@ PROBE_DECAY = 1e-3
 EXAMPLE_PIXELS = 320
 
 Classifier = Callable[[Tensor], Tensor]
-"""From unit vectors, `(cells, width)`, to each class's score, `(cells, classes)`."""
+"""From unit vectors, `(patches, width)`, to each class's score, `(patches, classes)`."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def nearest_neighbours(bank: Bank) -> Classifier:
         weights = (best / TEMPERATURE).softmax(dim=1)
         return F.embedding_bag(places, bank.shares, mode="sum", per_sample_weights=weights)
 
-    return lambda cells: torch.cat([vote(queries) for queries in cells.split(QUERY_CHUNK)])
+    return lambda patches: torch.cat([vote(queries) for queries in patches.split(QUERY_CHUNK)])
 
 
 def linear_probe(bank: Bank) -> Classifier:
@@ -75,8 +76,8 @@ def linear_probe(bank: Bank) -> Classifier:
         [weight, bias], max_iter=PROBE_STEPS, history_size=10, line_search_fn="strong_wolfe"
     )
 
-    def classify(cells: Tensor) -> Tensor:
-        return F.linear(cells, weight * scale, bias - weight @ (mean * scale))
+    def classify(patches: Tensor) -> Tensor:
+        return F.linear(patches, weight * scale, bias - weight @ (mean * scale))
 
     def objective() -> Tensor:
         optimizer.zero_grad()
@@ -104,13 +105,13 @@ def score(
     """Score every pixel that is not ignored, at its mask's size. All ranks get the same answer."""
     classes, drawn, shown = len(encoder.classes), set(positions[:examples]), []
     counts = np.zeros((3, classes), np.int64)
-    batches = encoder.batches(data, positions)
+    batches, numbers = encoder.batches(data, positions), ClassNumbers(data, encoder.classes)
     for crops, maps in batches.read(encoder.workers):
         if not crops.positions:
             continue
         grids = classify(maps.flatten(0, 2)).unflatten(0, maps.shape[:3])
         for position, mask, grid in zip(crops.positions, crops.masks, grids, strict=True):
-            truth = encoder.truth(data, position, mask)
+            truth = numbers.mask(position, mask)
             predicted = _upsampled_argmax(grid, *truth.shape)
             true, said = truth[truth != IGNORED], predicted[truth != IGNORED]
             counts += [np.bincount(x, minlength=classes) for x in (true[true == said], true, said)]

@@ -1,4 +1,4 @@
-"""The cells of a frozen encoder's feature maps, and the classes of the pixels in each."""
+"""The patches of a frozen encoder's feature maps, and the classes of the pixels in each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,26 +9,26 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from outrigger.data.class_numbers import ClassNumbers
 from outrigger.data.dataset import Dataset
 from outrigger.data.evaluation_batches import WholeImage
 from outrigger.evaluation.features import EncodedBatches
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
 from outrigger_data.errors import UserError
-from outrigger_data.images.stored_masks import IGNORED, decode_classes
-from outrigger_data.shards.shard_sets import renumbering
+from outrigger_data.images.stored_masks import IGNORED
 
 BANK_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
 class Bank:
-    """Training cells in the data's order. Every rank has them all, on its device."""
+    """Training patches in the data's order. Every rank has them all, on its device."""
 
     features: Tensor
-    """Unit vectors, `(cells, width)`."""
+    """Unit vectors, `(patches, width)`."""
     shares: Tensor
-    """Of each class among a cell's pixels that are not ignored, `(cells, classes)`."""
+    """Of each class among a patch's pixels that are not ignored, `(patches, classes)`."""
     sampled: bool
     corrupt: int
 
@@ -43,27 +43,16 @@ class PatchEncoder:
 
     def encode(self, pixels: Tensor) -> Tensor:
         """From uint8 `(batch, S, S, 3)` to unit vectors, `(batch, rows, columns, width)`."""
-        _, cells = self.network.backbone.pooled_and_map(self.network.normalised(pixels))
-        return F.normalize(cells.float(), dim=3)
+        _, patches = self.network.backbone.pooled_and_map(self.network.normalised(pixels))
+        return F.normalize(patches.float(), dim=3)
 
     def batches(self, data: Dataset, positions: Sequence[int]) -> EncodedBatches:
         whole = WholeImage(self.network.spec.cropsize)
         return EncodedBatches(self.encode, data, positions, whole, self.batch_size)
 
-    def truth(self, data: Dataset, position: int, mask: bytes) -> np.ndarray:
-        """Return each pixel's place in `classes`, or `IGNORED`, as int32 `(height, width)`."""
-        own = data.sets[data.set_number(position)]
-        numbers = decode_classes(mask)
-        if numbers.max() >= len(own.classes):
-            raise UserError(
-                f"{data.name(position)} has the class {numbers.max()}, but the index names "
-                f"{len(own.classes)} classes; shard the images again"
-            )
-        return np.array([*renumbering(own, self.classes), IGNORED], np.int32)[numbers]
-
     @torch.no_grad()
     def bank(self, data: Dataset, positions: Sequence[int], most_bytes: int = BANK_BYTES) -> Bank:
-        """Past `most_bytes`, each image gives a seeded sample of its cells. A collective."""
+        """Past `most_bytes`, each image gives a seeded sample of its patches. A collective."""
         size, device = self.network.spec.cropsize, collectives.device()
         blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=device)
         _, rows, columns, width = self.encode(blank).shape
@@ -72,7 +61,7 @@ class PatchEncoder:
         quota = min(rows * columns, most // images)
         sampled = images * quota < len(positions) * rows * columns
         chosen = [positions[n * len(positions) // images] for n in range(images)]
-        batches = self.batches(data, chosen)
+        batches, numbers = self.batches(data, chosen), ClassNumbers(data, self.classes)
 
         features = torch.empty(images * quota, width, device=device)
         shares = torch.empty(images * quota, len(self.classes), device=device)
@@ -80,13 +69,15 @@ class PatchEncoder:
         for crops, maps in batches.read(self.workers):
             own = torch.zeros(batches.rows, quota, width + len(self.classes), device=device)
             for row, (position, mask) in enumerate(zip(crops.positions, crops.masks, strict=True)):
-                counts = self._count(self.truth(data, position, mask), rows, columns)
-                cells = np.flatnonzero(counts.any(axis=1))
-                cells = np.sort(np.random.RandomState(position % 2**32).permutation(cells)[:quota])
-                kept = torch.from_numpy(counts[cells] / counts[cells].sum(axis=1, keepdims=True))
-                places = torch.from_numpy(cells).to(device)
-                own[row, : len(cells), :width] = maps[row].flatten(0, 1)[places]
-                own[row, : len(cells), width:] = kept.float().to(device)
+                counts = self._count(numbers.mask(position, mask), rows, columns)
+                patches = np.flatnonzero(counts.any(axis=1))
+                patches = np.random.RandomState(position % 2**32).permutation(patches)
+                patches = np.sort(patches[:quota])
+                counts = counts[patches]
+                kept = torch.from_numpy(counts / counts.sum(axis=1, keepdims=True))
+                places = torch.from_numpy(patches).to(device)
+                own[row, : len(patches), :width] = maps[row].flatten(0, 1)[places]
+                own[row, : len(patches), width:] = kept.float().to(device)
             everyones = collectives.all_gather(own).flatten(0, 2)
             new = everyones[everyones[:, width:].any(dim=1)]
             features[filled : filled + len(new)] = new[:, :width]
@@ -97,10 +88,10 @@ class PatchEncoder:
         return Bank(features[:filled], shares[:filled], sampled, batches.corrupt)
 
     def _count(self, truth: np.ndarray, rows: int, columns: int) -> np.ndarray:
-        """Return each cell's pixels of each class, `(cells, classes)`, at the encoder's size."""
+        """Return each patch's pixels of each class, `(patches, classes)`, at the encoder's size."""
         size, classes = self.network.spec.cropsize, len(self.classes)
         small = np.asarray(Image.fromarray(truth).resize((size, size), Image.Resampling.NEAREST))
         steps = np.arange(size)
-        cells = (steps * rows // size)[:, None] * columns + steps * columns // size
-        pairs = (cells * classes + small)[small != IGNORED]
+        patches = (steps * rows // size)[:, None] * columns + steps * columns // size
+        pairs = (patches * classes + small)[small != IGNORED]
         return np.bincount(pairs, minlength=rows * columns * classes).reshape(-1, classes)

@@ -14,16 +14,16 @@ from outrigger.models.network import Network
 
 @torch.no_grad()
 def component_pictures(encoder: Encoder, images: Iterable[np.ndarray]) -> list[Image.Image]:
-    """Return a picture with a pixel for each cell. All images share the components and colours."""
+    """Return a picture with a pixel for each patch. All images share the components and colours."""
     network, size = Network(encoder).eval(), encoder.spec.cropsize
     network.backbone.map_width(encoder.spec)
 
-    def cells(image: np.ndarray) -> Tensor:
+    def patches(image: np.ndarray) -> Tensor:
         small = Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR)
         pixels = network.normalised(torch.from_numpy(np.array(small))[None])
         return F.normalize(network.backbone.pooled_and_map(pixels)[1][0], dim=2)
 
-    maps = torch.stack([cells(image) for image in images])
+    maps = torch.stack([patches(image) for image in images])
     centred = (maps - maps.mean(dim=(0, 1, 2))).flatten(0, 2)
     axes = torch.linalg.eigh((centred.T @ centred).double()).eigenvectors[:, -3:].flip(1).float()
     axes *= axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()  # else the sign is free

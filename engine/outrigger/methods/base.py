@@ -9,9 +9,11 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
+from outrigger.data.batch import Supervision
 from outrigger.data.views import View
 from outrigger.methods.schedules import Length, Rates
 from outrigger.methods.step import MicroBatch, Step
+from outrigger.methods.teachers import MAIN, Teacher, check_teachers
 from outrigger.models.blocks import freeze_blocks, freeze_statistics
 from outrigger.models.encoders import Encoder, build_encoder, freeze_stem
 from outrigger.models.network import Network
@@ -28,8 +30,8 @@ class Losses:
 
     terms: Tensor | Mapping[str, Tensor]
     """Means over this rank's rows. Their sum is optimised, and named ones are each logged."""
-    embeddings: Tensor
-    """Unit vectors, `(rows, views, dim)`, which are watched for collapse."""
+    embeddings: Tensor | None = None
+    """Unit vectors, `(rows, views, dim)`, to be watched for collapse."""
     score: Tensor | None = None
     keys: Tensor | None = None
     """Such vectors of the whole batch, if the method has them anyway. It saves a gather."""
@@ -42,35 +44,46 @@ class Losses:
 class Method(ABC, Generic[S]):
     """The mathematics of one method. It knows nothing of ranks, precision or DeepSpeed.
 
-    In each step the teacher sees every micro-batch, and `teacher_targets` makes targets of its
-    outputs. Then the student sees each micro-batch, and `student_losses` compares. By default the
-    targets are the whole batch's embeddings, `keys`, and `loss` compares the student's `queries`.
+    In each step any teachers see every micro-batch, and `teacher_targets` makes targets of their
+    outputs. Then the student sees each micro-batch, and `student_losses` gives the named losses.
     """
 
     Settings: ClassVar[type[shared.Settings]]
     data_kind: ClassVar[str] = "images"
+    supervision: ClassVar[Supervision] = None
+    """Whether micro-batches carry `labels` or `masks`, as places in `settings.class_names`."""
     score_name: ClassVar[str] = "accuracy"
     student_views: ClassVar[slice] = slice(None)
     teacher_views: ClassVar[slice] = slice(None)
     teacher_moves: ClassVar[bool] = True
-    """Whether the teacher is an EMA of the student, or frozen. What follows is for an EMA."""
     teacher_in_eval_mode: ClassVar[bool] = False
-    """No dropout or drop-path. BatchNorm still takes the batch's statistics."""
+    """These three are the `views`, `is_ema` and `in_eval_mode` of the first `Teacher`."""
     teacher_is_result: ClassVar[bool] = False
-    """It is what gets evaluated and exported, so it moves after each update and not before."""
+    """It is what gets evaluated and exported, so its EMA update follows the optimizer step."""
 
-    def __init__(self, settings: S, student: Network, teacher: Network | None = None) -> None:
-        if teacher is not None:
-            _check_pair(student, teacher, self.teacher_moves)
+    def __init__(
+        self, settings: S, student: Network, teacher: Network | None = None, **others: Teacher
+    ) -> None:
+        """`others` are further teachers. `teacher_targets` gets their outputs by the same names."""
         if self.teacher_is_result and (teacher is None or not self.teacher_moves):
             raise UserError("teacher_is_result needs an EMA teacher")
         self.settings = settings
         self.student = student
         self.teacher = teacher
+        self._others = others
+        check_teachers(student, self.teachers)
         self.state: dict[str, Tensor] = {}
         """Tensors that are the same on every rank and go into checkpoints, such as a queue."""
         self.identity: dict[str, Any] = {}
         """Facts beyond the settings that a resumed run must share with its checkpoint."""
+
+    @property
+    def teachers(self) -> dict[str, Teacher]:
+        """Every teacher by its name."""
+        if self.teacher is None:
+            return self._others
+        facts = self.teacher_moves, self.teacher_views, self.teacher_in_eval_mode
+        return {MAIN: Teacher(self.teacher, *facts), **self._others}
 
     @classmethod
     @abstractmethod
@@ -90,37 +103,21 @@ class Method(ABC, Generic[S]):
         """Return the loss of a student that cannot tell any candidates apart, for the log."""
         return math.nan
 
-    def loss(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor | Mapping[str, Tensor]:
-        """Return the mean loss of `queries`, `(rows, views, dim)`, or its terms by name.
-
-        `keys` is `(batch, views, dim)` for the whole effective batch, and `keys[rows]` are the
-        keys of the queries' own samples. Both are fp32 unit vectors.
-        """
-        raise NotImplementedError("a method defines loss or student_losses")
-
-    def score(self, queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
-        """Return how well the student does, for the log. The arguments are those of `loss`.
-
-        By default: the share of first views whose nearest second-view key is their own.
-        """
-        return share_nearest_own(queries[:, 0], keys[:, 1], rows)
-
     def view_metrics(self, views: Sequence[Tensor]) -> dict[str, Tensor]:
         """Return figures to log by name, each a mean over the rows of this rank's uint8 views."""
         return {}
 
     def network_inputs(self, micro: MicroBatch) -> tuple[Any, ...]:
-        """Return both networks' arguments: the views, then tensors such as masks."""
+        """Return every network's arguments: the views, then tensors such as masks."""
         return (micro.views,)
 
     def teacher_targets(self, outputs: list[Any], step: Step) -> Any:
         """Return the step's targets, from the teacher's output for each of `step.micro_batches`."""
-        return step.gather(outputs)
+        return outputs
 
+    @abstractmethod
     def student_losses(self, output: Any, targets: Any, micro: MicroBatch) -> Losses:
         """Compare the student's output with the targets, which are None without a teacher."""
-        loss = self.loss(output, targets, micro.rows)
-        return Losses(loss, output, self.score(output.detach(), targets, micro.rows), targets)
 
     def remember(self, keys: Any) -> None:
         """Update `state` from the step's targets, once after each update that is applied."""
@@ -131,35 +128,15 @@ class Method(ABC, Generic[S]):
 
     def allows_micro_batch(self, size: int) -> bool:
         """Whether micro-batches of `size` give the loss of `--batch-size`. The tuner asks this."""
-        sees_rows_apart = type(self).student_losses is Method.student_losses
-        return sees_rows_apart or size == self.settings.batch_size
+        return size == self.settings.batch_size
 
 
-def ema_teacher(method: Method[Any]) -> Network | None:
-    return method.teacher if method.teacher_moves else None
+def ema_teachers(method: Method[Any]) -> dict[str, Network]:
+    return {name: one.network for name, one in method.teachers.items() if one.is_ema}
 
 
 def networks(method: Method[Any]) -> dict[str, Network]:
-    both = {"student": method.student, "teacher": method.teacher}
-    return {name: network for name, network in both.items() if network is not None}
-
-
-def _check_pair(student: Network, teacher: Network, teacher_moves: bool) -> None:
-    if set(student.parameters()) & set(teacher.parameters()):
-        raise UserError("the teacher shares weights with the student; give it a copy.deepcopy")
-    shapes = {name: parameter.shape for name, parameter in student.named_parameters()}
-    for name, parameter in teacher.named_parameters():
-        if teacher_moves and shapes.get(name) != parameter.shape:
-            raise UserError(
-                f"the teacher's {name} has nothing of its shape in the student to follow; "
-                "make it a copy of the student, or set teacher_moves = False"
-            )
-
-
-def share_nearest_own(queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
-    """Return the share of `queries`, `(rows, dim)`, nearest their own of `keys`, `(batch, dim)`."""
-    nearest = (queries @ keys.T).argmax(dim=1)
-    return (nearest == torch.arange(rows.start, rows.stop, device=keys.device)).float().mean()
+    return {"student": method.student} | {n: one.network for n, one in method.teachers.items()}
 
 
 def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:

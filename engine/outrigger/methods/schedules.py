@@ -9,6 +9,8 @@ from outrigger.settings.definitions import Settings
 
 @dataclass(frozen=True)
 class Length:
+    """The length of a run."""
+
     steps: int
     steps_per_epoch: int
 
@@ -19,6 +21,8 @@ class Length:
 
 @dataclass(frozen=True)
 class Rates:
+    """The values of the learning rate, momentum and weight decay schedules at one step."""
+
     lr: float
     momentum: float
     teacher_momentum: float = 1.0
@@ -27,6 +31,8 @@ class Rates:
     lr_of: Mapping[str, float] = field(default_factory=dict, hash=False)
     weight_decay_of: Mapping[str, float] = field(default_factory=dict, hash=False)
     """They replace `lr` and `weight_decay` for the parameter groups with these `schedule` names."""
+    teacher_momentum_of: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """It replaces `teacher_momentum` for the EMA teachers with these names."""
 
 
 def half_cosine(start: float, end: float, progress: float) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outrigger.data.async_copies import upload
+from outrigger.data.batch import Batch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.sample_order import method_seed
 from outrigger.methods.schedules import Length
@@ -21,17 +22,15 @@ class Step:
         self,
         number: int,
         length: Length,
-        views: Sequence[Tensor],
+        batch: Batch,
         layout: BatchLayout,
         rank: int,
         seed: int,
     ) -> None:
         self.number, self.length = number, length
         self._layout, self._rank, self._seed = layout, rank, seed
-        pieces = zip(*(view.split(layout.per_rank) for view in views), strict=True)
         self.micro_batches = [
-            MicroBatch(self, number, own, rows)
-            for number, (own, rows) in enumerate(zip(pieces, layout.rows(rank), strict=True))
+            MicroBatch(self, number, batch, rows) for number, rows in enumerate(layout.rows(rank))
         ]
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -54,16 +53,21 @@ class Step:
 class MicroBatch:
     """This rank's rows of one micro-batch."""
 
-    def __init__(self, step: Step, number: int, views: Sequence[Tensor], rows: slice) -> None:
-        self.step, self.number, self.views = step, number, views
+    def __init__(self, step: Step, number: int, batch: Batch, rows: slice) -> None:
+        count, self._ranks = rows.stop - rows.start, step._layout.ranks
+        part = slice(number * count, (number + 1) * count)
+        self.step, self.number = step, number
+        self.views = tuple(view[part] for view in batch.views)
+        self.labels = None if batch.labels is None else batch.labels[part]
+        self.masks = tuple(mask[part] for mask in batch.masks)
+        """These three are as in a `Batch`."""
         self.rows = rows
         """Their place in the effective batch."""
-        count, self._ranks = rows.stop - rows.start, step._layout.ranks
         self.size = count * self._ranks
         """The rows of all ranks."""
         self.own = slice(step._rank * count, (step._rank + 1) * count)
         """Their place in the micro-batch."""
-        self.inputs: tuple[Any, ...] = (views,)
+        self.inputs: tuple[Any, ...] = (self.views,)
         """What the method's `network_inputs` made of them."""
 
     def gather(self, tensor: Tensor) -> Tensor:

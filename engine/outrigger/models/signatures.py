@@ -56,13 +56,17 @@ def differ(one: Sequence[float], other: Sequence[float]) -> bool:
     return len(one) != len(other) or math.dist(one, other) > TOLERANCE * math.hypot(*one)
 
 
+def is_plugin_encoder(arch: str) -> bool:
+    from timm.models import is_model, model_entrypoint
+
+    name = base_name(arch)
+    return is_model(name) and not model_entrypoint(name).__module__.startswith("timm.")
+
+
 @torch.no_grad()
 def encoder_signature(arch: str, cropsize: int) -> dict[str, Any] | None:
     """None for an architecture that is not a plug-in's."""
-    from timm import models
-
-    name = base_name(arch)
-    if not models.is_model(name) or models.model_entrypoint(name).__module__.startswith("timm."):
+    if not is_plugin_encoder(arch):
         return None
     with torch.random.fork_rng(devices=[]):
         module = create(resolve(spec := EncoderSpec(arch, cropsize)), spec).eval()

@@ -49,6 +49,7 @@ class Settings(
     _given: frozenset[str] = frozenset()
     _model_args: dict[str, Any] = PrivateAttr(default_factory=dict)
     """What the starting weights say of the encoder's shape, beyond its name."""
+    _class_names: list[str] = PrivateAttr(default_factory=list)
 
     method: str = setting("the pretraining method; without it, --pretrained chooses")
 
@@ -84,6 +85,11 @@ class Settings(
     def access(self) -> Access:
         # A read fails within three times its patience, so the cause is named before the time-out.
         return Access(self.image_key, self.cache_dir, self.cache_size, self.timeout / 5)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The class names of the training data, for a method that has `supervision`."""
+        return self._class_names
 
     @property
     def defaults_from_optimizer(self) -> tuple[str, ...]:

@@ -14,7 +14,6 @@ from outrigger.models.encoders import trying_out
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives, devices
 from outrigger.runtime.zero.config.placement import Placement, place
-from outrigger.runtime.zero.config.reading import at, read_config
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +28,18 @@ def without_overflow(method: Method[Any], placement: Placement, data: Dataset) -
     fp16 stays wherever it can, since it is several times closer to fp32 than bf16 is.
     """
     settings = method.settings
-    file = read_config(settings.ds_config)
-    if placement.precision != "fp16" or at(file, "fp16.enabled") is True:
+    if placement.precision != "fp16" or not placement.other_precisions:
         return placement
-    loaded = {
-        "the starting weights": method.student if settings.starting_weights else None,
-        "the teacher": None if method.teacher_moves else method.teacher,
-    }
+    loaded = {f"the {n}": one.network for n, one in method.teachers.items() if not one.is_ema}
+    if settings.starting_weights:
+        loaded = {"the starting weights": method.student} | loaded
     largest = {}
-    if collectives.rank() == 0 and any(loaded.values()):
+    if collectives.rank() == 0 and loaded:
         pixels = fixed_views(data, settings.cropsize, range(min(SAMPLES, len(data))))[:, 0]
-        largest = {who: largest_activation(one, pixels) for who, one in loaded.items() if one}
+        largest = {who: largest_activation(one, pixels) for who, one in loaded.items()}
     for who, value in collectives.from_first_rank(largest).items():
         if value > LARGEST_SAFE:
-            has_bf16 = devices.has_bf16() and at(file, "bf16.enabled") is not False
+            has_bf16 = devices.has_bf16() and "bf16" in placement.other_precisions
             precision = "bf16" if has_bf16 else "fp32"
             log.info(
                 "%s, as activations of %s reach %.3g, too much for fp16", precision, who, value

@@ -169,14 +169,13 @@ class Saver:
             for number, names in enumerate(in_buckets(sizes, FILE_ELEMENTS)):
                 yield f"{part}-{number}.safetensors", part, engine.collect(names, key, next(owners))
 
-        teacher = self.trainer.teacher
-        averaged = {name: size for name, size in teacher.sizes().items() if name in sizes}
-        for number, names in enumerate(in_buckets(averaged, FILE_ELEMENTS)):
-            yield f"teacher-{number}.safetensors", "teacher", teacher.collect(names, next(owners))
-
-        # Where BatchNorm is per rank, rank 0's are the statistics that count.
-        rest = [name for name in teacher.sizes() if name not in sizes]
-        yield "teacher-rest.safetensors", "teacher", teacher.collect(rest, 0)
+        for part, teacher in self.trainer.ema_teachers.items():
+            averaged = {name: size for name, size in teacher.sizes().items() if name in sizes}
+            for number, names in enumerate(in_buckets(averaged, FILE_ELEMENTS)):
+                yield f"{part}-{number}.safetensors", part, teacher.collect(names, next(owners))
+            # Where BatchNorm is per rank, rank 0's are the statistics that count.
+            rest = [name for name in teacher.sizes() if name not in sizes]
+            yield f"{part}-rest.safetensors", part, teacher.collect(rest, 0)
         if rank == 0:
             yield "student-rest.safetensors", "student", _copied(engine.untrained())
             yield "method.safetensors", "method", _copied(self.trainer.method.state)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 
-from outrigger.data.loader import Batch
+from outrigger.data.batch import Batch
 from outrigger.runtime.distributed import collectives, watchdog
 from outrigger.runtime.distributed.peak_memory import left_out_of_peak
 from outrigger.runtime.distributed.stop_requests import (
@@ -49,9 +49,9 @@ def run_steps(
                 batch = next(batches)
                 waited = time.perf_counter() - started
                 with left_out_of_peak() if step == steps.start else nullcontext():
-                    outcome = trainer.step(step, batch.views)
-                wishes = saver.is_overdue(done), requests.reason()
-                records.add(record_step(done, batch, outcome, started, waited, *wishes))
+                    outcome = trainer.step(step, batch)
+                asked = saver.is_overdue(done), requests.reason()
+                records.add(record_step(done, batch, outcome, started, waited, *asked))
                 if step == steps.start:
                     reporter.report_views(batch.views)
                 watchdog.note_step()
@@ -60,7 +60,8 @@ def run_steps(
                 # A GPU is kept busy: this step's record is read after the next step is queued,
                 # unless something is to happen at this one.
                 is_due, scores = saver.is_due(done), bool(watch and watch.is_due(done))
-                is_event = is_due or scores or records.has_wishes or step in (steps[0], steps[-1])
+                is_event = is_due or scores or records.save_or_stop_requested
+                is_event = is_event or step in (steps[0], steps[-1])
                 is_event = is_event or saver.ends_epoch(done)  # which may be saved
                 if reads_late and not is_event:
                     continue
@@ -96,12 +97,12 @@ class _Records:
             self._report(self._late, is_last=False)
 
     @property
-    def has_wishes(self) -> bool:
+    def save_or_stop_requested(self) -> bool:
         """Whether a rank asked to save or to stop, in the record that was read late."""
         return bool(self._late and (self._late.wants_save or self._late.stop))
 
     def catch_up(self, ends: bool) -> StepRecord:
-        """Read the latest record, and return it with any wishes of the step before."""
+        """Read the latest record, and return it with any requests of the step before."""
         assert self._unread
         record, self._unread = self._unread(), None
         if late := self._late:

@@ -11,15 +11,16 @@ import torch
 from torch.func import functional_call
 
 from outrigger.checkpoint.format import Checkpoint
+from outrigger.data.batch import Batch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.views import View
 from outrigger.methods.base import Method, networks
+from outrigger.methods.catalogue import BUILT_IN
 from outrigger.methods.forward_passes import student_pass, teacher_pass
 from outrigger.methods.schedules import Length
 from outrigger.methods.step import Step
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import trying_out
-from outrigger.models.network import Network
 from outrigger.models.signatures import check_encoder, differ, fixed_noise, fixed_weights, projected
 from outrigger.settings.definitions import PLUGIN
 from outrigger_data.errors import UserError
@@ -41,7 +42,7 @@ def plugin_signatures(method: Method[Any], views: Sequence[View], length: Length
         image = augmentation(_image(*views[0].shape).numpy(), np.random.default_rng(0))
         if isinstance(image, np.ndarray):  # else the loader says what is wrong
             found[f"augmentation {name}"] = projected(torch.tensor(image.astype(float)))
-    if type(method).__module__.startswith("outrigger."):
+    if method.settings.method in BUILT_IN:
         return found
     rates = [method.rates(step, length) for step in (0, length.steps // 2, length.steps - 1)]
     for name in ("lr", "momentum", "teacher_momentum", "weight_decay"):
@@ -82,17 +83,20 @@ def _step_signatures(method: Method[Any], views: Sequence[View], length: Length)
         torch.stack([_image(*view.shape, seed=ROWS * number + row) for row in range(ROWS)])
         for number, view in enumerate([*views] * sides)
     ]
-    step = Step(0, length, pixels, BatchLayout(ROWS, 1, 1), rank=0, seed=0)
-    run = {name: partial(_with_fixed_weights, one) for name, one in networks(method).items()}
+    batch = Batch.of_first_class(pixels, method.supervision)
+    step = Step(0, length, batch, BatchLayout(ROWS, 1, 1), rank=0, seed=0)
+    run = partial(_with_fixed_weights, method)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        targets = teacher_pass(method, run.get("teacher"), step)
-        losses = student_pass(method, run["student"], step.micro_batches[0], targets)
+        targets = teacher_pass(method, step, run)
+        losses = student_pass(method, partial(run, "student"), step.micro_batches[0], targets)
+    found = {} if losses.embeddings is None else {"networks": projected(losses.embeddings)}
     loss = [float(losses.total().nan_to_num(0, 0, 0)), 0.01]  # near 0, only rounding is left
-    return {"networks": projected(losses.embeddings), "loss": loss}
+    return found | {"loss": loss}
 
 
-def _with_fixed_weights(network: Network, *arguments: Any) -> Any:
+def _with_fixed_weights(method: Method[Any], name: str, *arguments: Any) -> Any:
+    network = networks(method)[name]
     weights = fixed_weights(network.state_dict())
     with trying_out(network):
         return functional_call(network, weights, arguments, tie_weights=False)

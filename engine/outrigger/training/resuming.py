@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from outrigger.checkpoint.format import Checkpoint
 from outrigger.data import sample_order
 from outrigger.data.dataset import Dataset
-from outrigger.methods.base import Method, ema_teacher
+from outrigger.methods.base import Method, ema_teachers
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.network import Network
 from outrigger.runtime.zero.engine import Engine
@@ -38,6 +38,7 @@ def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
     return {
         **method.settings.mathematics(),
         **method.identity,
+        **({"classes": method.settings.class_names} if method.supervision else {}),
         "data_fingerprint": data.fingerprint(),
         "order_version": sample_order.VERSION,
         "offsets_version": OFFSETS_VERSION,
@@ -99,11 +100,10 @@ def _values_in_effect(
 
 def load_networks(checkpoint: Checkpoint, method: Method[Any]) -> None:
     """Load all but the optimizer. This comes before DeepSpeed takes the student apart."""
-    for part, network in (("student", method.student), ("teacher", ema_teacher(method))):
-        if network is not None:
-            _point_at(network, checkpoint.take(part), checkpoint)
-            spec = EncoderSpec.from_dict(checkpoint.manifest["encoder"])
-            network.spec = replace(spec, model_args=network.spec.model_args)  # as it is built
+    spec = EncoderSpec.from_dict(checkpoint.manifest["encoder"])
+    for part, network in {"student": method.student, **ema_teachers(method)}.items():
+        _point_at(network, checkpoint.take(part), checkpoint)
+        network.spec = replace(spec, model_args=network.spec.model_args)  # as it is built
     stored = checkpoint.tensors("method")
     for name, tensor in method.state.items():
         tensor.copy_(stored[name])

@@ -11,7 +11,6 @@ from torch import nn
 from outrigger.checkpoint.format import Checkpoint, reading_together
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
-from outrigger.data.loader import Loader
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
 from outrigger.methods.base import Method, networks
@@ -43,7 +42,7 @@ from outrigger.training.plugin_changes import (
 )
 from outrigger.training.starting_networks import build_method, load_weights
 from outrigger.training.trainer import Trainer
-from outrigger.training.training_data import open_data
+from outrigger.training.training_data import make_loader, open_data, with_classes
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ def train(settings: Settings) -> None:
         length = Length(total, order.steps_per_epoch)
         if not checkpoint:
             settings = with_fitted_warmup(settings, length)
-        is_auto, settings = settings.precision == "auto", _resolved(settings, placement)
+        settings = with_classes(_resolved(settings, placement), data)
         method = build_method(settings, placement.stage, resumes=checkpoint is not None)
         settings = method.settings
         views = with_settings(method.views(settings), settings)
@@ -83,14 +82,13 @@ def train(settings: Settings) -> None:
 
         changes = record_changes(checkpoint, former, method, length) if checkpoint else []
         stack.enter_context(downloads_as_progress(settings.timeout))
-        loader = Loader(data, order, views, placement.layout, rank, settings.augment_on)
+        loader = make_loader(method, data, placement.layout)
         starting = loader.batches(steps, settings.workers or 0, device)
         # The workers fill their queues while the engine is built. But forked now, they would keep
         # a ZeRO-3 model's whole weights in memory for the rest of the run.
         batches = stack.enter_context(starting) if placement.stage < 3 else None
         start = load_weights(method, checkpoint, data)
-        if is_auto:
-            placement = without_overflow(method, placement, data)
+        placement = without_overflow(method, placement, data)
         watch = EncoderWatch(method, data, length)
         if knn := watch.knn:
             facts = {"fingerprint": knn.fingerprint, "kNN": knn.describe()}

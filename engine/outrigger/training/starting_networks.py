@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from outrigger import plugin_loading
 from outrigger.checkpoint.format import Checkpoint, reading_together
 from outrigger.data.dataset import Dataset
-from outrigger.methods.base import Method, ema_teacher
+from outrigger.methods.base import Method, ema_teachers
+from outrigger.methods.catalogue import BUILT_IN
 from outrigger.methods.registry import METHODS
-from outrigger.models.pretrained.loading import load_pretrained
-from outrigger.models.signatures import encoder_signature
+from outrigger.methods.teachers import MAIN
+from outrigger.models.pretrained.loading import copy_student, load_pretrained
+from outrigger.models.signatures import encoder_signature, is_plugin_encoder
 from outrigger.models.unfilled_weights import SparingMemory
 from outrigger.runtime.distributed import collectives
 from outrigger.settings.definitions import Settings
@@ -24,17 +25,19 @@ from outrigger_data.shards.shard_sets import union
 def build_method(settings: Settings, stage: int, resumes: bool) -> Method[Any]:
     """Under ZeRO-3, only rank 0 of a new run draws the weights, once, in its host's memory.
 
-    A plug-in may draw tensors that are not sent from rank 0, so with one every rank draws.
+    A plug-in's networks may hold random tensors that are not sent from rank 0, so every rank
+    draws those.
     """
     torch.manual_seed(settings.seed)
-    draws = plugin_loading.any_loaded() or (collectives.rank() == 0 and not resumes)
+    is_plugin = settings.method not in BUILT_IN or is_plugin_encoder(settings.arch)
+    draws = is_plugin or (collectives.rank() == 0 and not resumes)
     with SparingMemory(draws) if stage == 3 else nullcontext():
         return METHODS[settings.method].build(settings)
 
 
 def load_weights(method: Method[Any], checkpoint: Checkpoint | None, data: Dataset) -> str:
     """Return a line on where they came from. A collective."""
-    student, moving = method.student, ema_teacher(method)
+    student, networks = method.student, [method.student, *ema_teachers(method).values()]
     if checkpoint:
         resuming.load_networks(checkpoint, method)
         line = f"resumed from {checkpoint.path}"
@@ -43,14 +46,14 @@ def load_weights(method: Method[Any], checkpoint: Checkpoint | None, data: Datas
         if collectives.rank() == 0:
             try:
                 with reading_together(lambda own: [own]):
-                    found = _start(method), student.spec, moving and moving.spec
+                    found = _start(method), [network.spec for network in networks]
             except UserError as error:
                 found = error
         if isinstance(found := collectives.from_first_rank(found), UserError):
             raise found
-        line, student.spec, teachers = found
-        if moving:
-            moving.spec = teachers
+        line, specs = found
+        for network, spec in zip(networks, specs, strict=True):
+            network.spec = spec
     # Checkpoints and exports say how the images were made, so that inference can match.
     scaling = union(data.sets).scaling
     student.spec = replace(student.spec, scaling=scaling.to_dict() if scaling else None)
@@ -68,13 +71,17 @@ def _start(method: Method[Any]) -> str:
             "--pretrained to start from them, or `--pretrained none` for random weights"
         )
     # A frozen teacher keeps the normalisation that it was trained with.
-    student, moving = method.student, ema_teacher(method)
+    student, emas = method.student, ema_teachers(method)
     mean, std = settings.mean, settings.std
     if settings.pretrained not in (None, "none"):
-        source = settings.pretrained
-        return load_pretrained(source, settings.arch, student, moving, mean=mean, std=std)
+        source, first = settings.pretrained, emas.pop(MAIN, None)
+        line = load_pretrained(source, settings.arch, student, first, mean=mean, std=std)
+        for teacher in emas.values():
+            copy_student(student, teacher)
+            teacher.spec = student.spec
+        return line
     if not (mean or std):
         return "random weights"
-    for network in filter(None, (student, moving)):
+    for network in (student, *emas.values()):
         network.normalise_by(mean, std)
     return f"random weights; inputs use mean {student.spec.mean} and std {student.spec.std}"

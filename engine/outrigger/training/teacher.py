@@ -1,4 +1,4 @@
-"""The teacher: a plain module on each rank, which neither ZeRO nor the optimizer sees."""
+"""A teacher is a plain module on each rank, which neither ZeRO nor the optimizer sees."""
 
 import torch
 from torch import Tensor
@@ -15,42 +15,22 @@ from outrigger.runtime.zero.engine import Engine
 from outrigger.runtime.zero.lockstep import keep_in_lockstep
 
 
-class NoTeacher:
-    network: Network | None = None
-
-    def follow(self, momentum: float) -> None:
-        pass
-
-    def sizes(self) -> dict[str, int]:
-        """Return the elements of each tensor that a checkpoint holds."""
-        return {}
-
-    def collect(self, names: list[str], owner: int) -> dict[str, Tensor]:
-        """Bring copies of these, in fp32, to the owner's CPU. A collective."""
-        return {}
+def freeze_teacher(network: Network, placement: Placement) -> None:
+    """It never changes, so it has no fp32 copy and a checkpoint nothing of it."""
+    fold_norms(network.requires_grad_(False).eval())
+    parallelize_teacher(network, placement, sync_bn=False)
+    # A convolution would otherwise copy its weight into this layout at every call.
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
 
 
-class FrozenTeacher(NoTeacher):
-    """In eval mode, and never changed, so it has no fp32 copy and a checkpoint nothing of it."""
-
-    def __init__(self, network: Network, placement: Placement) -> None:
-        self.network = network.requires_grad_(False).eval()
-        fold_norms(network)
-        parallelize_teacher(network, placement, sync_bn=False)
-        # A convolution would otherwise copy its weight into this layout at every call.
-        for layer in network.modules():
-            if isinstance(layer, torch.nn.Conv2d):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-
-
-class EmaTeacher(NoTeacher):
+class EmaTeacher:
     """An EMA of the student's parameters, with BatchNorm statistics of its own.
 
     It is an fp32 average of the fp32 masters. In half precision its small steps would round to
     nothing, and an average of the rounded weights would drift to their rounding.
     """
-
-    network: Network
 
     def __init__(
         self, network: Network, student: Engine, sync_bn: Sync, in_eval: bool, place: str
@@ -85,9 +65,11 @@ class EmaTeacher(NoTeacher):
             ema.follow(momentum)
 
     def sizes(self) -> dict[str, int]:
+        """Return the elements of each tensor that a checkpoint holds."""
         return {name: tensor.numel() for name, tensor in self.network.state_dict().items()}
 
     def collect(self, names: list[str], owner: int) -> dict[str, Tensor]:
+        """Bring copies of these, in fp32, to the owner's CPU. A collective."""
         tensors: dict[str, Tensor] = {}
         for ema in self._emas:
             if averaged := [name for name in names if name in ema.fragments]:

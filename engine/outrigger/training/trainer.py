@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outrigger.data.batch import Batch
 from outrigger.data.sample_order import dropout_seed
-from outrigger.methods.base import Losses, Method, ema_teacher
+from outrigger.methods.base import Losses, Method
 from outrigger.methods.forward_passes import student_pass, teacher_pass
 from outrigger.methods.schedules import Length, Rates, weight_decay_at
 from outrigger.methods.step import Step
@@ -21,7 +22,7 @@ from outrigger.runtime.parallelize import parallelize
 from outrigger.runtime.zero.config.placement import Placement
 from outrigger.runtime.zero.engine import Engine, Update
 from outrigger.runtime.zero.optimizers import Hyperparameters
-from outrigger.training.teacher import EmaTeacher, FrozenTeacher, NoTeacher
+from outrigger.training.teacher import EmaTeacher, freeze_teacher
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,10 @@ class Outcome:
     view_metrics: dict[str, Tensor]
     score: Tensor
     """These four are means over this rank's rows."""
-    embeddings: Tensor
+    embeddings: Tensor | None
     """The student's, of the first view: `(rows, dim)`."""
-    keys: Tensor
-    """Embeddings of the whole batch: `(batch, views, dim)`."""
+    keys: Tensor | None
+    """Embeddings of the whole batch: `(batch, views, dim)`. A method gives both or neither."""
     rates: Rates
     update: Update
 
@@ -46,7 +47,7 @@ class Trainer:
         self.engine = parallelize(
             method.student.train(), settings, placement, method.parameter_group
         )
-        self.teacher = _teacher(method, self.engine)
+        self.ema_teachers = _ready_teachers(method, self.engine)
         if collectives.device().type == "cpu":
             keep_freed_memory()
         self.compiler = Compiler(placement.compiles)
@@ -54,21 +55,21 @@ class Trainer:
         collectives.copy_from_first_rank(method.state.values())
         self._statistics = [
             buffer
-            for network in filter(None, (method.student, ema_teacher(method)))
+            for network in (method.student, *(one.network for one in self.ema_teachers.values()))
             for name, buffer in network.named_buffers()
             if "running_" in name or "num_batches" in name
         ]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
 
-    def step(self, number: int, views: list[Tensor]) -> Outcome:
-        """Take step `number`, from 0, on this rank's views, each `(rows, H, W, 3)`."""
+    def step(self, number: int, batch: Batch) -> Outcome:
+        """Take step `number`, from 0, on this rank's rows."""
         with self.compiler.step():
-            return self._step(number, views)
+            return self._step(number, batch)
 
-    def _step(self, number: int, views: list[Tensor]) -> Outcome:
+    def _step(self, number: int, batch: Batch) -> Outcome:
         method, rank, seed = self.method, collectives.rank(), self.method.settings.seed
         torch.manual_seed(dropout_seed(seed, number, rank))
-        step = Step(number, self.length, views, self.layout, rank, seed)
+        step = Step(number, self.length, batch, self.layout, rank, seed)
         rates = method.rates(number, self.length)
         if (decay := rates.weight_decay) is None:
             decay = weight_decay_at(number, self.length, method.settings)
@@ -79,8 +80,8 @@ class Trainer:
 
         with waiting_for_others.switched_on():
             if not method.teacher_is_result:
-                self.teacher.follow(rates.teacher_momentum)
-            targets = teacher_pass(method, self.teacher.network, step)
+                self._update_teachers(rates)
+            targets = teacher_pass(method, step)
 
         results = []
         for micro in step.micro_batches:
@@ -96,21 +97,26 @@ class Trainer:
         else:
             _copy(self._statistics_before, to=self._statistics)
         if method.teacher_is_result:
-            self.teacher.follow(rates.teacher_momentum)
-        return _outcome(results, method.view_metrics(views), step, rates, update)
+            self._update_teachers(rates)
+        return _outcome(results, method.view_metrics(batch.views), step, rates, update)
+
+    def _update_teachers(self, rates: Rates) -> None:
+        for name, teacher in self.ema_teachers.items():
+            teacher.follow(rates.teacher_momentum_of.get(name, rates.teacher_momentum))
 
 
-def _teacher(method: Method[Any], student: Engine) -> NoTeacher:
-    network, settings = method.teacher, method.settings
-    if network is None:
-        return NoTeacher()
-    if settings.drop_path is not None:
-        remove_drop_path(network)
-    if not method.teacher_moves:
-        return FrozenTeacher(network, student.placement)
-    sync_bn = settings.sync_bn and settings.sync_bn_scope
-    place = settings.teacher_placement
-    return EmaTeacher(network, student, sync_bn, method.teacher_in_eval_mode, place)
+def _ready_teachers(method: Method[Any], student: Engine) -> dict[str, EmaTeacher]:
+    """Put every teacher on the device, and return those that follow the student."""
+    settings, emas = method.settings, {}
+    sync_bn, place = settings.sync_bn and settings.sync_bn_scope, settings.teacher_placement
+    for name, teacher in method.teachers.items():
+        if settings.drop_path is not None:
+            remove_drop_path(teacher.network)
+        if teacher.is_ema:
+            emas[name] = EmaTeacher(teacher.network, student, sync_bn, teacher.in_eval_mode, place)
+        else:
+            freeze_teacher(teacher.network, student.placement)
+    return emas
 
 
 @torch.no_grad()
@@ -123,7 +129,9 @@ def _outcome(
     terms = {name: torch.stack([t[name] for t in named]).mean() for name in next(iter(named), ())}
     scores = [losses.score for losses in results if losses.score is not None]
     score = torch.stack(scores).mean() if scores else torch.full_like(loss, torch.nan)
-    embeddings = [losses.embeddings[:, :2].float() for losses in results]
+    embeddings = [one.embeddings[:, :2].float() for one in results if one.embeddings is not None]
+    if not embeddings:
+        return Outcome(loss, terms, of_views, score, None, None, rates, update)
     keys = step.gather(embeddings) if first.keys is None else first.keys
     return Outcome(loss, terms, of_views, score, torch.cat(embeddings)[:, 0], keys, rates, update)
 

@@ -14,9 +14,11 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
+from outrigger.data.batch import Batch
 from outrigger.data.batch_layout import BatchLayout
+from outrigger.data.dataset import Dataset
 from outrigger.data.view_settings import with_settings
-from outrigger.methods.base import Losses, Method, ema_teacher, networks
+from outrigger.methods.base import Losses, Method, networks
 from outrigger.methods.forward_passes import student_pass, teacher_pass
 from outrigger.methods.losses.block_sizes import traced_for
 from outrigger.methods.registry import METHODS
@@ -29,6 +31,7 @@ from outrigger.runtime.layers.cpu_layers import use_cpu_layers
 from outrigger.runtime.layers.mixed_precision import cast, fuse_window_attention
 from outrigger.runtime.parallelize import checkpoint_blocks, join_views
 from outrigger.settings.definitions import Settings
+from outrigger.training.training_data import with_classes
 from outrigger.tuning.allocation_tracking import (
     LONG,
     STRETCH,
@@ -63,6 +66,7 @@ class Workload:
     teacher: int
     teacher_constants: int
     teacher_moves: bool
+    """Several teachers count as one, which is an EMA if any of them is."""
     state: int
     """The method's own: its queues."""
     pixels_per_row: int
@@ -91,16 +95,17 @@ def view_shapes(method: Method[Any]) -> list[tuple[int, int]]:
 
 def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) -> Workload:
     """`synced` says whether BatchNorm joins several ranks."""
+    settings = _with_classes(settings)
     with torch.device("meta"):
         method = METHODS[settings.method].build(settings)
-    student, teacher, ema = method.student.train(), method.teacher, ema_teacher(method)
+    student, teachers = method.student.train(), method.teachers.values()
     shapes = view_shapes(method)
     channels = sum(m.num_features for m in student.modules() if isinstance(m, _BatchNorm))
-    if teacher:
-        teacher.requires_grad_(False).train(bool(ema) and not method.teacher_in_eval_mode)
+    for teacher in teachers:
+        teacher.network.requires_grad_(False).train(teacher.is_ema and not teacher.in_eval_mode)
     for network in networks(method).values():
         as_in_a_run(network, dtype, on_gpu)
-    if ema:
+    for ema in (emas := [teacher.network for teacher in teachers if teacher.is_ema]):
         join_views(ema, always=synced)
     traced_for.set("gpu" if on_gpu else "cpu")
 
@@ -122,11 +127,11 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
         frozen=[p.numel() for p in student.parameters() if not p.requires_grad],
         encoder=sum(p.numel() for p in student.encoder.parameters()),
         constants=sum(buffer.nbytes for buffer in student.buffers()),
-        teacher=sum(p.numel() for p in teacher.parameters()) if teacher else 0,
-        teacher_constants=sum(buffer.nbytes for buffer in teacher.buffers()) if teacher else 0,
-        teacher_moves=bool(ema),
+        teacher=sum(p.numel() for one in teachers for p in one.network.parameters()),
+        teacher_constants=sum(b.nbytes for one in teachers for b in one.network.buffers()),
+        teacher_moves=bool(emas),
         state=sum(tensor.nbytes for tensor in method.state.values()),
-        pixels_per_row=sum(3 * height * width for height, width in shapes),
+        pixels_per_row=sum(t.nbytes for t in step.batch(1).tensors()),
         keys_per_row=step.keys_per_row,
         targets_per_row=step.targets_per_row,
         norm_channels=channels * len(shapes),
@@ -135,6 +140,18 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
         loss=loss,
         allows_micro_batch=method.allows_micro_batch,
     )
+
+
+def _with_classes(settings: Settings) -> Settings:
+    if not METHODS[settings.method].supervision:
+        return settings
+    try:
+        data = Dataset(settings.data, settings.access)
+    except UserError as error:
+        raise UserError(
+            f"--method {settings.method} needs the classes of --data: {error}"
+        ) from None
+    return with_classes(settings, data)
 
 
 class _TracedStep:
@@ -156,9 +173,11 @@ class _TracedStep:
         inputs = _stretch(method.network_inputs(self._step(self._sample).micro_batches[0]))
         vars(method)["network_inputs"] = lambda micro: self._shrink(inputs, len(micro.views[0]))
         losses = self._take(self._step(self._sample))
-        keys = losses.embeddings[:, :2] if losses.keys is None else losses.keys
-        self.keys_per_row = keys.nbytes // len(keys)
-        targets = tensors_in(self._outputs.get("teacher"))
+        keys = losses.keys
+        if keys is None and losses.embeddings is not None:
+            keys = losses.embeddings[:, :2]
+        self.keys_per_row = 0 if keys is None else keys.nbytes // len(keys)
+        targets = tensors_in([self._outputs[name] for name in method.teachers])
         self.targets_per_row = sum(t.nbytes // self._stretched for t in targets)
 
     def loss_bytes(self, rows: int) -> int:
@@ -168,24 +187,26 @@ class _TracedStep:
             self._take(step)
         return tracker.timeline().peak(0)
 
-    def _step(self, rows: int) -> Step:
-        shapes, batch = view_shapes(self.method), self.method.settings.effective_batch
+    def batch(self, rows: int) -> Batch:
+        shapes = view_shapes(self.method)
         views = [torch.empty(rows, *s, 3, dtype=torch.uint8, device="meta") for s in shapes]
-        return Step(0, Length(2, 2), views, BatchLayout(rows, 1, batch // rows), rank=0, seed=0)
+        return Batch.of_first_class(views, self.method.supervision)
+
+    def _step(self, rows: int) -> Step:
+        layout = BatchLayout(rows, 1, self.method.settings.effective_batch // rows)
+        return Step(0, Length(2, 2), self.batch(rows), layout, rank=0, seed=0)
 
     def _take(self, step: Step) -> Losses:
         method, (micro,) = self.method, step.micro_batches
-        teacher, student = (
-            partial(self._stand_in, name, len(micro.views[0])) for name in ("teacher", "student")
-        )
-        targets = teacher_pass(method, teacher if method.teacher else None, step)
-        losses = student_pass(method, student, micro, targets)
+        stand_in = partial(self._stand_in, len(micro.views[0]))
+        targets = teacher_pass(method, step, stand_in)
+        losses = student_pass(method, partial(stand_in, "student"), micro, targets)
         losses.total().backward()
         return losses
 
-    def _stand_in(self, name: str, rows: int, *arguments: Any) -> Any:
+    def _stand_in(self, rows: int, name: str, *arguments: Any) -> Any:
         if name not in self._outputs:
-            trace = self._trace_student if name == "student" else self._trace_teacher
+            trace = self._trace_student if name == "student" else partial(self._trace_teacher, name)
             self._outputs[name] = trace(_stretch(arguments))
         return self._shrink(self._outputs[name], rows)
 
@@ -196,11 +217,11 @@ class _TracedStep:
 
         return tree_map_only(Tensor, shrunk, values)
 
-    def _trace_teacher(self, arguments: tuple[Any, ...]) -> Any:
-        assert self.method.teacher
+    def _trace_teacher(self, name: str, arguments: tuple[Any, ...]) -> Any:
         with AllocationTracker(self._stretched) as tracker:
-            output = self.method.teacher(*arguments)
-        self.teacher_pass = tracker.timeline()
+            output = self.method.teachers[name].network(*arguments)
+        timelines = tracker.timeline(), self.teacher_pass  # teachers run one after the other
+        self.teacher_pass = max(timelines, key=lambda timeline: timeline.peak(self._sample))
         return output
 
     def _trace_student(self, arguments: tuple[Any, ...]) -> Any:

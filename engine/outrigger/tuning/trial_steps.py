@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from outrigger.data.batch import Batch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
-from outrigger.data.loader import PIECE_ROWS, Batch, Loader
-from outrigger.data.view_settings import with_settings
+from outrigger.data.loader import PIECE_ROWS
 from outrigger.methods.base import Method
 from outrigger.methods.schedules import Length
 from outrigger.runtime.distributed import collectives
@@ -30,7 +30,7 @@ from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.run_folder import STOP
 from outrigger.training.starting_networks import build_method
 from outrigger.training.trainer import Trainer
-from outrigger.training.training_data import open_data
+from outrigger.training.training_data import make_loader, open_data, with_classes
 from outrigger.tuning.shape_tracing import view_shapes
 from outrigger_data.errors import UserError
 
@@ -57,6 +57,7 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
     placement.config["fp16"]["initial_scale_power"] = 4
     workers = job.default_workers() if settings.workers is None else settings.workers
     data = None if generated else open_data(settings)
+    settings = settings if data is None else with_classes(settings, data)
     method = build_method(settings, placement.stage, resumes=False)
     steps = range(WARM_UP_STEPS + MOST_STEPS)
 
@@ -65,7 +66,7 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
             epoch, batches = GENERATED_EPOCH, _noise(method, placement.layout)
         else:
             stack.enter_context(downloads_as_progress(settings.timeout))
-            loader = _loader(method, data, placement.layout)
+            loader = make_loader(method, data, placement.layout)
             epoch = loader.order.steps_per_epoch
             batches = stack.enter_context(loader.batches(steps, workers, device))
         total = settings.iters or (settings.epochs or 0) * epoch
@@ -133,7 +134,7 @@ def _noise(method: Method[Any], layout: BatchLayout) -> Iterator[Batch]:
         torch.randint(256, (rows, *s, 3), dtype=torch.uint8, generator=generator).to(device)
         for s in view_shapes(method)
     ]
-    return (Batch([view.clone() for view in same], []) for same in repeat(views))
+    return (Batch([view.clone() for view in same]) for same in repeat(views))
 
 
 def _worker_speed(method: Method[Any], data: Dataset, layout: BatchLayout) -> float:
@@ -142,16 +143,9 @@ def _worker_speed(method: Method[Any], data: Dataset, layout: BatchLayout) -> fl
     The ranks do so together, as their workers would, each on samples that it has not yet read.
     """
     rows, first = min(2 * PIECE_ROWS, layout.effective // layout.ranks), WARM_UP_STEPS + MOST_STEPS
-    loader = _loader(method, data, BatchLayout(rows, 1, layout.ranks))
+    loader = make_loader(method, data, BatchLayout(rows, 1, layout.ranks))
     with loader.batches(range(first, first + 2), 0, torch.device("cpu")) as batches:
         next(batches)
         started = time.perf_counter()
         next(batches)
         return rows / statistics.mean(collectives.all_gather_objects(time.perf_counter() - started))
-
-
-def _loader(method: Method[Any], data: Dataset, layout: BatchLayout) -> Loader:
-    settings = method.settings
-    order = data.order(settings.effective_batch, settings.seed)
-    views = with_settings(method.views(settings), settings)
-    return Loader(data, order, views, layout, collectives.rank(), settings.augment_on)

@@ -215,7 +215,7 @@ def count_collectives(**values):
         engine.optimizer.step = counted
         trainer.step(0, own_rows(trainer, batches(1)[0]))
         with counting_collectives() as calls:
-            trainer.teacher.follow(0.9)
+            trainer.ema_teachers["teacher"].follow(0.9)
         return sum(counts), len(calls)
 
 

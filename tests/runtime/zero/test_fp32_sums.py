@@ -118,7 +118,7 @@ def ema_error(**values):
             for name in student:
                 exact[name].lerp_(student[name].double(), 0.1)
             assert trainer.step(number, own_rows(trainer, views)).update.applied
-        saved = trainer.teacher.collect(list(exact), 0)
+        saved = trainer.ema_teachers["teacher"].collect(list(exact), 0)
     live = collectives.from_first_rank(saved)
     for name, parameter in method.teacher.named_parameters():
         assert torch.equal(parameter.cpu(), live[name].to(parameter.dtype)), name

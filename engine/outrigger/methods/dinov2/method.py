@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrigger.data.views import View
 from outrigger.methods.base import Losses, Method, student_encoder
+from outrigger.methods.contrastive import share_nearest_own
 from outrigger.methods.dinov2.block_masks import draw_masks
 from outrigger.methods.dinov2.settings import DinoV2Settings
 from outrigger.methods.losses.koleo import koleo
@@ -109,7 +110,8 @@ class DinoV2(Method[DinoV2Settings]):
     def rates(self, step: int, length: Length) -> Rates:
         settings, peak, steps = self.settings, self.settings.scaled_lr, length.steps
         warmup = round(settings.warmup_ratio * steps)
-        warmup *= warmup > 1
+        if warmup <= 1:
+            warmup = 0
         if step < warmup:
             lr = peak * step / (warmup - 1)
         else:
@@ -165,7 +167,7 @@ class DinoV2(Method[DinoV2Settings]):
             terms["ibot"] = weight * self.ibot(output, targets, micro)
         if weight := self.settings.koleo_weight:
             terms["koleo"] = weight * koleo(output.features, micro, self.settings.koleo_group)
-        score = self.score(output.classes.detach(), targets.keys, micro.rows)
+        score = share_nearest_own(output.classes[:, 0].detach(), targets.keys[:, 1], micro.rows)
         return Losses(terms, output.classes, score, targets.keys)
 
     def dino(self, output: Output, targets: StepTargets, micro: MicroBatch) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.base import Losses, Method, share_nearest_own, student_encoder
+from outrigger.methods.base import Losses, Method, student_encoder
+from outrigger.methods.contrastive import share_nearest_own
 from outrigger.methods.distill.settings import DistillSettings
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.step import MicroBatch, Step
@@ -55,8 +56,8 @@ class Distill(Method[DistillSettings]):
     Settings = DistillSettings
     teacher_moves = False
     score_name = "agreement"
-    cells = 1
-    """Of the teacher's grid, once it has been seen."""
+    patches = 1
+    """In the teacher's grid, once it has been seen."""
 
     @classmethod
     def build(cls, settings: DistillSettings) -> Self:
@@ -85,7 +86,7 @@ class Distill(Method[DistillSettings]):
         return Rates(half_cosine(peak, 0.0, progress), self.settings.momentum)
 
     def teacher_targets(self, outputs: list[Features], step: Step) -> Targets:
-        self.cells = outputs[0].patches.shape[1:3].numel()
+        self.patches = outputs[0].patches.shape[1:3].numel()
         keys = step.gather([unit(output.pooled)[:, None] for output in outputs])
         return Targets(keys, [output.patches for output in outputs])
 
@@ -103,7 +104,7 @@ class Distill(Method[DistillSettings]):
         return Losses(terms, queries[:, None], score, targets.keys)
 
     def chance_loss(self) -> float:
-        patch = 1 if self.settings.patch_loss == "cosine" else math.log(self.cells)
+        patch = 1 if self.settings.patch_loss == "cosine" else math.log(self.patches)
         return self.settings.pooled_weight + self.settings.patch_weight * patch
 
     def allows_micro_batch(self, size: int) -> bool:

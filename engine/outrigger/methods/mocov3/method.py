@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.base import Method, student_encoder
+from outrigger.methods.base import student_encoder
+from outrigger.methods.contrastive import ContrastiveMethod
 from outrigger.methods.mocov3.settings import MoCoSettings, MomentumTeacherSettings
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.models.encoders import Encoder
@@ -26,7 +27,7 @@ def info_nce(queries: Tensor, keys: Tensor, own: Tensor, temperature: float) -> 
     return 2 * temperature * F.cross_entropy(queries @ keys.T / temperature, own)
 
 
-class MomentumContrast(Method[S]):
+class MomentumContrast(ContrastiveMethod[S]):
     """The networks, views and contrastive term of MoCo v3, which SemCL builds on."""
 
     @classmethod

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from outrigger.data.views import View
-from outrigger.methods.base import Method, share_nearest_own, student_encoder
+from outrigger.methods.base import student_encoder
+from outrigger.methods.contrastive import ContrastiveMethod, share_nearest_own
 from outrigger.methods.losses.queue_cross_entropy import queue_cross_entropy
 from outrigger.methods.schedules import Length, Rates, half_cosine
 from outrigger.methods.seed.settings import SeedSettings
@@ -33,7 +34,7 @@ class Student(Network):
         return self.through_heads(features).unflatten(0, (len(views), -1)).transpose(0, 1)
 
 
-class Seed(Method[SeedSettings]):
+class Seed(ContrastiveMethod[SeedSettings]):
     Settings = SeedSettings
     teacher_moves = False
     score_name = "agreement"

@@ -84,6 +84,13 @@ def _fits(spec: EncoderSpec, weights: Weights) -> bool:
     return True
 
 
+def copy_student(student: Network, teacher: Network) -> None:
+    """Start an EMA teacher from the student's tensors of the same names."""
+    copied = student.state_dict()
+    for key, tensor in teacher.state_dict(keep_vars=True).items():
+        tensor.data = shared_copy(copied.get(key, tensor.data))
+
+
 def load_pretrained(
     source: str,
     arch: str,
@@ -107,9 +114,7 @@ def load_pretrained(
     loaded, fresh = _load_heads(student, weights.result)
     notes = [f"left fresh: {', '.join(fresh)}"] if fresh else []
     if teacher is not None:
-        copied = student.state_dict()
-        for key, tensor in teacher.state_dict(keep_vars=True).items():
-            tensor.data = shared_copy(copied.get(key, tensor.data))
+        copy_student(student, teacher)
         if weights.teacher and not weights.teacher_is_result:
             fill_encoder(teacher.encoder, arch, weights.teacher, f"the teacher in {weights.name}")
             _load_heads(

@@ -1,4 +1,4 @@
-"""What is known about a step once the ranks have compared notes."""
+"""Per-step metrics, all-gathered across ranks."""
 
 import math
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from outrigger.data.async_copies import start_download, upload
-from outrigger.data.loader import Batch
+from outrigger.data.batch import Batch
 from outrigger.methods.schedules import Rates
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.collective_timer import waiting_for_others
@@ -68,18 +68,21 @@ def record_step(
 
     Only the function that this returns waits for the device.
     """
-    sample = outcome.embeddings[: math.ceil(SPREAD_ROWS / collectives.world_size())]
     means = torch.stack([outcome.loss, outcome.score, measure_blank(batch.views[0])])
     on_host = torch.tensor(
         [batch.substituted, waited, waiting_for_others.seconds(), wants_save, stop]
     )
     terms = [term[None] for term in (*outcome.terms.values(), *outcome.view_metrics.values())]
     notes = torch.cat([means, upload(on_host, means.device), *terms])
-    table = collectives.all_gather(torch.cat([notes, sample.flatten()]))
-    spread = measure_spread(table[:, len(notes) :].reshape(-1, sample.shape[1]))
+    if outcome.embeddings is None or outcome.keys is None:
+        table, health = collectives.all_gather(notes), notes.new_full((3,), torch.nan)
+    else:
+        sample = outcome.embeddings[: math.ceil(SPREAD_ROWS / collectives.world_size())]
+        table = collectives.all_gather(torch.cat([notes, sample.flatten()]))
+        spread = measure_spread(table[:, len(notes) :].reshape(-1, sample.shape[1]))
+        health = torch.stack([*spread, measure_view_gap(outcome.keys)])
     rates, update, keys, names = outcome.rates, outcome.update, batch.keys, list(outcome.terms)
     view_names = list(outcome.view_metrics)
-    health = torch.stack([*spread, measure_view_gap(outcome.keys)])
     download = start_download([table[:, : len(notes)], health, update.grad_norm])
     seconds = time.perf_counter() - started
 

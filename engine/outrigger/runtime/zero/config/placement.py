@@ -33,6 +33,8 @@ class Placement:
     compiles: bool = False
     notes: list[str] = field(default_factory=list, compare=False)
     """What was taken from the file besides the placement, and what was overridden."""
+    other_precisions: tuple[str, ...] = ()
+    """Those that may replace `precision`, where neither a flag nor the file chose it."""
 
     @property
     def dtype(self) -> "torch.dtype":
@@ -61,7 +63,7 @@ def place(settings: Settings, ranks: int, device: "torch.device") -> Placement:
     usual = "fp16" if device.type != "cpu" else "bf16" if is_native(DTYPES["bf16"]) else "fp32"
     config = check_file(settings, ranks, usual)
     layout, precision = _layout(config, settings, ranks), _precision(config, settings, usual)
-    notes = notes_on(config, settings)
+    notes, others = notes_on(config, settings), _other_precisions(config, settings)
     for section in ("optimizer", "scheduler", "wandb"):
         config.pop(section, None)
     config.get("data_types", {}).pop("grad_accum_dtype", None)  # see accumulation.py
@@ -76,7 +78,7 @@ def place(settings: Settings, ranks: int, device: "torch.device") -> Placement:
         # Tensor cores need each matrix on a 16-byte boundary of the flat buffer.
         config["zero_optimization"]["parameter_alignment"] = True
     compiles = device.type == "cuda" if settings.compile is None else settings.compile
-    return Placement(config, layout, precision, compiles, notes)
+    return Placement(config, layout, precision, compiles, notes, others)
 
 
 def check_file(settings: Settings, ranks: int, usual: str | None = None) -> dict[str, Any]:
@@ -187,3 +189,9 @@ def _precision(config: dict[str, Any], settings: Settings, usual: str) -> str:
         if at(config, f"{half}.enabled"):
             return half
     return "fp32" if at(config, f"{usual}.enabled") is False else usual
+
+
+def _other_precisions(config: dict[str, Any], settings: Settings) -> tuple[str, ...]:
+    if settings.precision != "auto" or at(config, "fp16.enabled") or at(config, "bf16.enabled"):
+        return ()
+    return ("fp32",) if at(config, "bf16.enabled") is False else ("bf16", "fp32")

@@ -1,0 +1,39 @@
+"""A batch: uint8 views, with labels or masks for a method that learns from them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+Supervision = Literal["labels", "masks"] | None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's rows of one step. A class is its place in the run's classes, and -1 is none."""
+
+    views: list[Tensor]
+    """For each view, uint8 `(rows, H, W, 3)`."""
+    keys: list[str] = field(default_factory=list)
+    substituted: int = 0
+    labels: Tensor | None = None
+    """int64 `(rows,)`."""
+    masks: list[Tensor] = field(default_factory=list)
+    """For each view, int64 `(rows, H, W)`, cropped, flipped and turned as the view is."""
+
+    @classmethod
+    def of_first_class(cls, views: list[Tensor], supervision: Supervision) -> Self:
+        """Return a batch for trying a step out, on views that came from no data set."""
+        if supervision == "masks":
+            return cls(views, masks=[v.new_zeros(v.shape[:3], dtype=torch.int64) for v in views])
+        if supervision == "labels":
+            return cls(views, labels=views[0].new_zeros(len(views[0]), dtype=torch.int64))
+        return cls(views)
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.views
+        yield from self.masks
+        if self.labels is not None:
+            yield self.labels
