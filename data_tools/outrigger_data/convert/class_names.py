@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from outrigger_data.convert.image_lists import read_lines
+from outrigger_data.convert.text_tables import delimiter_of, read_lines
 from outrigger_data.errors import UserError, shortened
 from outrigger_data.images.label_maps import format_value, parse_value
 from outrigger_data.limits import MOST_MASK_CLASSES
@@ -76,7 +76,7 @@ def read_class_names(file: Path) -> dict[int, str]:
 
 def _table(lines: Lines) -> Iterator[Entry]:
     """Yield the rows below a header that names a column of classes and one of values, if any."""
-    delimiter = max(",;\t", key=lines[0][1].count)
+    delimiter = delimiter_of([lines[0][1]])
     titles, *rows = (
         [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter))]
         for _, line in lines

@@ -1,17 +1,16 @@
 """Image files to shards: a folder, flat, nested or one subfolder a class; a zip; or a list."""
 
 import os
-from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from outrigger_data.convert.class_folders import read_class_folders
 from outrigger_data.convert.image_files import SYSTEM_FOLDERS, is_image_name
 from outrigger_data.convert.label_tables import Labelled, LabelTable, read_label_table
+from outrigger_data.convert.packed_strings import PackedStrings
 from outrigger_data.convert.path_lists import read_path_list
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
@@ -24,25 +23,6 @@ from outrigger_data.progress import Skip
 from outrigger_data.shards.index import NO_LABEL
 
 MOST_LISTED = 100
-
-
-class _Paths(Sequence[str]):
-    """One buffer for all paths takes a third of the memory of a list of strings."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._text, self._ends = bytearray(), array("Q", [0])
-        for path in paths:
-            self._text += os.fsencode(path)
-            self._ends.append(len(self._text))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __iter__(self) -> Iterator[str]:
-        return (os.fsdecode(bytes(self._text[start:end])) for start, end in pairwise(self._ends))
-
-    def __getitem__(self, number: Any) -> Any:
-        return os.fsdecode(bytes(self._text[self._ends[number] : self._ends[number + 1]]))
 
 
 def shard_folder(
@@ -84,7 +64,7 @@ def shard_folder(
             root, found = source.with_suffix("") / archive.top, list(archive.members)
         else:
             root, found, has_columns = read_path_list(source, job)
-        paths = _Paths(job.observer.track(found, None, "finding images"))
+        paths = PackedStrings(job.observer.track(found, None, "finding images"))
         if others:
             kinds = ", ".join(f"{printable(kind)} ({n:,})" for kind, n in others.most_common(5))
             job.notes.append(f"passed over files that are not named as images: {kinds}")
@@ -103,7 +83,7 @@ def shard_folder(
         in_paths = splits_of_images(paths)
         classes, numbers = table.classes, table.labels
         if chosen := chosen_split(table.splits or in_paths, split, source, job):
-            paths = _Paths(map(paths.__getitem__, chosen))
+            paths = PackedStrings(map(paths.__getitem__, chosen))
             numbers = [numbers[n] for n in chosen] if classes else []
         own: Sequence[int] = numbers
         if classes:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outrigger_data.convert.image_files import is_image_name
-from outrigger_data.convert.image_lists import listed_path
+from outrigger_data.convert.text_tables import listed_path
 from outrigger_data.shards.class_matching import class_name
 
 _MOST_COMPARED = 100

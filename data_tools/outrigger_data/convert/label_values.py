@@ -1,4 +1,4 @@
-"""From labels as people and programs spell them to numbered classes, and gaps."""
+"""From labels as people and programs spell them to numbered classes and missing values."""
 
 import re
 from collections import Counter
@@ -8,15 +8,15 @@ from decimal import Decimal
 from outrigger_data.errors import UserError
 from outrigger_data.shards.class_matching import class_key, class_name
 
-# pandas writes 3.0 in a column that has gaps, and NumPy 3.000e+00.
+# pandas writes 3.0 in a column that has NaN, and NumPy 3.000e+00.
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.0*|(\.\d*)?[eE][+-]\d\d)?")
-_GAP = re.compile(
+_MISSING = re.compile(
     r"NA|(?i:[-–—.?]*|<na>|#na|(#n/a )?#?n[/.]a\.?|-?nan|nat|null|\\n|\((blank|empty|null)\)"
     r"|unlabell?ed|#(value|ref|div/0|name|num|null|spill|calc|error)[!?]|err:\d+|-?1\.#(ind|qnan)"
     r"|#(nv|n/[bd]|i/t|н/д))"
 )
 """What spreadsheets, pandas, R and databases write where there is no value."""
-_GAP_OR_CLASS = re.compile(r"(?i)none|nil|na|missing|unknown|undefined|blank|empty|tbd|todo")
+_MISSING_OR_CLASS = re.compile(r"(?i)none|nil|na|missing|unknown|undefined|blank|empty|tbd|todo")
 """A wafer's defect is `none`, and a circuit board's is `missing`."""
 _FILL = re.compile(r"-(99+|100|32768)")
 
@@ -28,22 +28,22 @@ def integer(text: str) -> int | None:
     return None
 
 
-def without_gaps(labels: Iterable[str], na_values: Collection[str] | None) -> Counter[str]:
-    """Count the labels that name a class. `na_values` replaces the usual words for a gap."""
+def count_labels(labels: Iterable[str], na_values: Collection[str] | None) -> Counter[str]:
+    """Count the labels that name a class. `na_values` replaces the usual missing values."""
     counts = Counter(filter(class_name, labels))
     if na_values is not None:
         given = {_key(value) for value in na_values}
         return Counter({label: n for label, n in counts.items() if _key(label) not in given})
     names = {label: class_name(label) for label in counts}
-    gaps = {label for label, name in names.items() if _GAP.fullmatch(name)}
+    missing = {label for label, name in names.items() if _MISSING.fullmatch(name)}
     if "+" in names.values():
-        gaps = {label for label in gaps if names[label] != "-"}
-    doubtful = sorted(x for x in names.keys() - gaps if _GAP_OR_CLASS.fullmatch(names[x]))
-    rest = {label: integer(names[label]) for label in names.keys() - gaps - {*doubtful}}
+        missing = {label for label in missing if names[label] != "-"}
+    doubtful = sorted(x for x in names.keys() - missing if _MISSING_OR_CLASS.fullmatch(names[x]))
+    rest = {label: integer(names[label]) for label in names.keys() - missing - {*doubtful}}
     if doubtful and (None in rest.values() or not rest):
         raise UserError(
-            f"cannot tell whether the label {doubtful[0]!r} is a class or a gap; pass "
-            f"`--na-values {doubtful[0]}` with any other words for a gap, or leave it out of "
+            f"cannot tell whether the label {doubtful[0]!r} is a class or a missing value; pass "
+            f"`--na-values {doubtful[0]}` with any other missing values, or leave it out of "
             "`--na-values` if it is a class"
         )
     rest = {label: value for label, value in rest.items() if not _FILL.fullmatch(str(value))}

@@ -1,20 +1,14 @@
 """A ContrastivePairs folder, as SemCL's authors' tool writes it, to shards."""
 
-import csv
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from outrigger_data.convert.image_files import (
-    Preparation,
-    for_shard,
-    is_image_name,
-    open_photo,
-)
-from outrigger_data.convert.image_lists import listed_path, read_lines
+from outrigger_data.convert.image_files import Preparation, for_shard, is_image_name, open_photo
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
 from outrigger_data.convert.range_survey import Probe
+from outrigger_data.convert.text_tables import listed_path, read_rows
 from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError, some
 from outrigger_data.progress import Skip
@@ -77,34 +71,27 @@ def _find_lists(source: Path, datasets: Sequence[str]) -> list[Path]:
 
 
 def _listed_pairs(file: Path) -> Iterator[frozenset[str]]:
-    return (frozenset(paths) for _, line in read_lines(file) if (paths := _image_paths(line)))
+    rows = read_rows(file, "a pair")
+    return (frozenset(paths) for _, cells in rows if (paths := _image_paths(cells)))
 
 
 def _read_list(file: Path, job: Conversion) -> Iterator[tuple[int, tuple[str, str]]]:
     started = False
-    for number, line in read_lines(file):
-        paths = _image_paths(line)
+    for number, cells in read_rows(file, "a pair"):
+        paths = _image_paths(cells)
         if len(paths) == 2:
             started = True
             anchor, rest = paths
             swapped = "_Nanchor" in anchor and "_anchor" in rest
             yield number, (rest, anchor) if swapped else (anchor, rest)
-        elif paths or (started and line.strip(',;\t "')):  # neither a header nor an empty row
-            detail = f"expected two image paths with a comma between them, found {line[:100]!r}"
+        elif paths or started:  # else it is a header
+            detail = f"expected two image paths, found {','.join(cells)[:100]!r}"
             job.skip(Skip(f"{file.name} line {number}", "bad row", detail))
 
 
-def _image_paths(line: str) -> list[str]:
-    """Return the fields that name images. Spreadsheets change the separator and add columns."""
-    for delimiter in ";\t,":
-        try:
-            fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        except csv.Error:
-            return []
-        paths = [field for field in fields if is_image_name(field.strip())]
-        if len(paths) == 2:
-            break
-    return [listed_path(path) for path in paths]
+def _image_paths(cells: list[str]) -> list[str]:
+    """Spreadsheets and pandas add columns."""
+    return [listed_path(cell) for cell in cells if is_image_name(cell)]
 
 
 def _read_pair(root: Path, preparation: Preparation, pair: tuple[str, str]) -> Sample:

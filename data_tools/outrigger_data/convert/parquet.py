@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from outrigger_data.convert.columns import LABEL_TITLE, column_named
-from outrigger_data.convert.label_values import number_classes, without_gaps
+from outrigger_data.convert.label_values import count_labels, number_classes
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
 from outrigger_data.convert.splits import (
@@ -77,12 +77,12 @@ def shard_parquet(
         spelt = [label or "" for label in known]
         if named := [name for plan in plans.values() for name in plan.names or ()]:
             names: dict[str, str] = {}
-            for name in (*named, *without_gaps(spelt, na_values or ())):
+            for name in (*named, *count_labels(spelt, na_values or ())):
                 names.setdefault(class_key(name), name)
             classes, order = list(names.values()), {key: n for n, key in enumerate(names)}
-            places = {x: order[class_key(x)] for x in without_gaps(spelt, na_values or ())}
+            places = {x: order[class_key(x)] for x in count_labels(spelt, na_values or ())}
         else:
-            classes, places = number_classes(without_gaps((spelt[n] for n in spellings), na_values))
+            classes, places = number_classes(count_labels((spelt[n] for n in spellings), na_values))
         by_spelling = [places.get(label or "", NO_LABEL) for label in known]
         numbers = array("i", (by_spelling[spelling] for spelling in spellings))
         if first.label and (without := numbers.count(NO_LABEL)):

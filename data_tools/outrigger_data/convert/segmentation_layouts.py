@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from outrigger_data.convert.folder import find_images
 from outrigger_data.convert.image_files import is_image_name
-from outrigger_data.convert.image_lists import listed_path, read_lines
 from outrigger_data.convert.mask_pairing import is_mask_name, photos_of
 from outrigger_data.convert.pipeline import Conversion
 from outrigger_data.convert.splits import chosen_split, split_of, splits_of_images, usual_name
+from outrigger_data.convert.text_tables import listed_path, read_lines
 from outrigger_data.errors import UserError
 from outrigger_data.images.label_maps import channels
 from outrigger_data.progress import Skip
@@ -53,7 +53,7 @@ _CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
 def _voc(listing: str, masks: str) -> Layout:
     def scenes(root: Path, job: Conversion) -> Iterator[Scene]:
         seen = set()
-        for number, line in read_lines(root / listing):
+        for number, line in read_lines(root / listing, "an image"):
             # A line is an id, or the paths of photo and mask, which begin with a slash.
             paths = [listed_path(part).lstrip("/") for part in line.split()]
             if len(paths) == 2 and all(map(is_image_name, paths)):

@@ -2,7 +2,8 @@
 
 One pass notes where each row lies and what its label is, with its key. The rows are then
 read by seeking, in shuffled order. That pass is needed for the labels in any case, so a `.lineidx`
-would save nothing, and one that is stale can do no harm.
+would save nothing, and one that is stale can do no harm. Neither `csv` nor pyarrow tells a row's
+byte offset, so lines are split here.
 """
 
 import base64
@@ -19,7 +20,8 @@ from pathlib import Path
 from typing import Literal, Unpack
 
 from outrigger_data.convert.columns import LABEL_TITLE, column_named
-from outrigger_data.convert.label_values import integer, name_classes, without_gaps
+from outrigger_data.convert.label_values import count_labels, integer, name_classes
+from outrigger_data.convert.packed_strings import PackedStrings
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
 from outrigger_data.convert.tiling import Tiling
@@ -40,7 +42,7 @@ _IMAGE_START = re.compile(  # each format's signature, in base64
     rb"([/_]9j[/_]|iVBORw0K|UklGR|SUk[qr]A|TU0AK|R0lGOD|Qk[0-3]|UD[I-Y]|AAAA|[/_]0[/_]{2}U)"
     rb"[\w+/-]{24}"
 )
-_ROWS_TRIED = 200
+_SAMPLED_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,7 @@ class _Columns:
 class _Rows:
     lines: array = field(default_factory=lambda: array("Q"))
     offsets: array = field(default_factory=lambda: array("Q"))
-    lengths: array = field(default_factory=lambda: array("Q"))
-    keys: bytearray = field(default_factory=bytearray)
-    key_ends: array = field(default_factory=lambda: array("Q", [0]))
+    keys: PackedStrings = field(default_factory=PackedStrings)
     spellings: array = field(default_factory=lambda: array("I"))
     """Each row's label, as a number from `labels`."""
     labels: dict[str, int] = field(default_factory=dict)
@@ -96,9 +96,8 @@ def shard_tsv(
 
     def entry(row: int) -> Entry:
         where = f"{source.name} line {rows.lines[row]}"
-        read = partial(_image, source, rows.offsets[row], rows.lengths[row], columns.image, where)
-        key = _text(rows.keys[rows.key_ends[row] : rows.key_ends[row + 1]])
-        return Entry(read, where if columns.key is None else key, where)
+        read = partial(_image, source, rows.offsets[row], columns.image, where)
+        return Entry(read, where if columns.key is None else rows.keys[row], where)
 
     own = array("i", (by_spelling[spelling] for spelling in rows.spellings))
     return write_images(job, entry, own, classes, tiling)
@@ -108,7 +107,7 @@ def _find_columns(source: Path, image: str | None, label: str | None, labels: La
     """Beside the image stand the key and then the label, unless titles or values say otherwise."""
     with source.open("rb") as file:
         lines = ([part[:100] for part in _fields(line)] for line in file if line.strip())
-        first = list(islice(lines, _ROWS_TRIED))
+        first = list(islice(lines, _SAMPLED_ROWS))
     rows = [row for row in first if any(map(_IMAGE_START.match, row))]
     if not rows:
         return _Columns()
@@ -164,7 +163,7 @@ def _fields(line: bytes) -> list[bytes]:
     return [part.strip(b' "') for part in line.removeprefix(codecs.BOM_UTF8).rstrip().split(b"\t")]
 
 
-def _text(part: bytes | bytearray) -> str:
+def _text(part: bytes) -> str:
     return part.decode("utf-8", "backslashreplace")
 
 
@@ -182,9 +181,7 @@ def _scan(source: Path, job: Conversion, columns: _Columns, labelled: bool) -> _
             if len(image) >= _SHORTEST_IMAGE and (cells or columns.image == 0):
                 rows.lines.append(number)
                 rows.offsets.append(offset)
-                rows.lengths.append(len(line))
-                rows.keys += cells.get(columns.key, b"")
-                rows.key_ends.append(len(rows.keys))
+                rows.keys.append(_text(cells.get(columns.key, b"")))
                 label = class_name(_text(cells.get(columns.label, b""))) if labelled else ""
                 rows.spellings.append(rows.labels.setdefault(label, len(rows.labels)))
             elif not first or integer(_text(fields[:2][-1])) is not None:
@@ -202,9 +199,9 @@ def _number_classes(
     """Return the class names, and the class of each label as it is spelt in the file."""
     spelt = list(rows.labels)
     if labels == "integer" and na_values is None:  # no word is a class, so none is in doubt
-        counts = without_gaps((x for x in spelt if integer(x) is not None), None)
+        counts = count_labels((x for x in spelt if integer(x) is not None), None)
     else:
-        counts = without_gaps((spelt[number] for number in rows.spellings), na_values)
+        counts = count_labels((spelt[number] for number in rows.spellings), na_values)
     integers = {x: value for x in spelt if x in counts and (value := integer(x)) is not None}
     words = [label for label in spelt if label in counts and label not in integers]
     if labels == "auto" and words and integers:
@@ -225,10 +222,10 @@ def _number_classes(
     return list(map(str, values)), {label: position[value] for label, value in integers.items()}
 
 
-def _image(source: Path, offset: int, length: int, column: int, where: str) -> bytes:
-    with source.open("rb") as file:
+def _image(source: Path, offset: int, column: int, where: str) -> bytes:
+    with source.open("rb", buffering=1 << 17) as file:
         file.seek(offset)
-        cell = _fields(file.read(length))[column]
+        cell = _fields(file.readline())[column]
     # The image may be a data: URI, or b'...' from a script that called str() on its bytes.
     text = cell.rpartition(b";base64,")[2].removeprefix(b"b'").rstrip(b"'=")
     try:

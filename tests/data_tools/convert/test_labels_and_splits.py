@@ -60,24 +60,11 @@ def labelled(request, tmp_path):
     return read
 
 
-def test_a_gap_is_no_class(labelled):
-    gaps = [
-        "",
-        "NA",
-        "N/A",
-        "#N/A",
-        "<NA>",
-        "nan",
-        "NULL",
-        "-",
-        "?",
-        "#DIV/0!",
-        "#NV",
-        "-1",
-        "-9999",
-    ]
+def test_a_missing_value_is_no_class(labelled):
+    missing = ["", "NA", "N/A", "#N/A", "<NA>", "nan", "NULL", "-", "?", "#DIV/0!", "#NV"]
+    missing += ["-1", "-9999"]
     for classes in (["0", "1"], ["cat", "dog"]):
-        assert labelled([*classes, *gaps]) == [*classes, *[False] * len(gaps)]
+        assert labelled([*classes, *missing]) == [*classes, *[False] * len(missing)]
     assert labelled(["0", "1", "None", "unknown", "-1.0"]) == ["0", "1", False, False, False]
 
 
@@ -89,7 +76,7 @@ def test_minus_one_is_a_class_beside_one_alone_or_on_a_scale(labelled):
     assert labelled(["9.0", "0", "1"], na_values=[9]) == [False, "0", "1"]
 
 
-def test_a_word_that_may_be_a_class_or_a_gap_needs_na_values(labelled):
+def test_a_word_that_may_be_a_class_or_missing_needs_na_values(labelled):
     with pytest.raises(UserError, match="`--na-values None`"):
         labelled(["scratch", "None", ""])
     assert labelled(["scratch", "None", ""], na_values=[]) == ["scratch", "None", False]
@@ -104,7 +91,7 @@ def test_the_spellings_of_a_name_are_one_class(labelled):
         labelled(["a", "A"])
 
 
-def test_parquets_numbers_have_the_same_gaps(tmp_path):
+def test_parquets_numbers_have_the_same_missing_values(tmp_path):
     for cells, expected in (([-1, 1], ["-1", "1"]), ([-1.0, 0, 1, None], [False, "0", "1", False])):
         file = write_parquet(tmp_path / "a.parquet", "abcd"[: len(cells)], label=cells)
         assert labels(file, kind="parquet") == expected

@@ -79,6 +79,14 @@ def test_a_list_gives_the_same_shards_however_it_was_saved(here, text, place):
     assert contents(here / "out") == contents(here / "clean")
 
 
+@pytest.mark.parametrize("row", ["{}\n", '"{}",seen\n', "{}\tseen\n"])
+def test_commas_and_spaces_in_every_listed_path_are_no_delimiters(here, row):
+    (here / "train").rename("May, by hand")
+    put(here / "list.txt", "".join(row.format(f"May, by hand/{n}") for n in NAMES).encode())
+    assert shard("list.txt", "out", "--strict") == 0
+    assert contents(here / "out") == contents(here / "clean")
+
+
 def test_a_lists_wrong_lines_are_named_and_move_no_class(here, capsys):
     put(
         here / "list.txt",
@@ -136,6 +144,7 @@ def test_rows_and_images_without_a_partner_are_counted_and_listed(here, capsys):
         ("id,label\nnone,x\n", "no column of labels.csv names the images"),
         ("id,label\na,cat, big\n007,dog\n", "line 2 has more cells than the header"),
         ('id,label\na,"cat\n007,dog\nd.1,dog\n', "line 2 is not CSV"),
+        ("id,label,age\na,,3\n007,,4\n", "gives an image a label in 'label'"),
         ("a\n", "has one column"),
         ("id,label\na,x\n".encode("utf-16"), "save it as UTF-8"),
     ],
