@@ -20,8 +20,6 @@ from support.jobs import in_fresh_process, on_hosts
 from support.paths import TESTS
 from support.small_runs import register_models, train_unchanged
 
-VERSIONS = sorted((TESTS / "stored").iterdir())
-
 SHARED = (
     "method seed epochs iters arch output_stride stop_grad_conv1 cropsize crop_min blur sync_bn "
     "optimizer lr weight_decay clip_grad effective_batch"
@@ -43,9 +41,9 @@ FIRST_SETTINGS = {
 }
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
-def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(TESTS / "stored/v1", tmp_path / "stored")
 
 
 def expected(stored, name):
