@@ -49,11 +49,11 @@ gpu-report:
 	    pytest hypothesis $(WHEELS)/*.whl
 	$(REPORT_VENV)/bin/python -m pip install --quiet --no-index --find-links $(WHEELS) \
 	    --no-deps --editable .
-	$(REPORT_VENV)/bin/python benchmarks/gpu_report.py $(REPORT)
+	$(REPORT_VENV)/bin/python -m benchmarks.gpu_report $(REPORT)
 
-# For example: make bench ARGS="loader --photos DIR"
-bench: $(VENV)/.bench-installed
-	$(BIN)/python benchmarks/bench.py $(ARGS)
+# ARGS is a script of benchmarks/throughput with its flags, such as ARGS="loader --photos DIR".
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.throughput.$(or $(ARGS),training)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -66,8 +66,4 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable ".[dev]" $(PINS)
-	touch $@
-
-$(VENV)/.bench-installed: $(INSTALLED)
-	$(BIN)/pip install --quiet --editable ".[bench]"
 	touch $@

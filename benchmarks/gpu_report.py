@@ -1,12 +1,11 @@
 """All that a first GPU should tell us, in one file and under twenty minutes, with no network.
 
-    python benchmarks/gpu_report.py [REPORT.md]
+    python -m benchmarks.gpu_report [REPORT.md]
 
 The file is written anew after each part, and a part that fails or runs out of time is recorded with
 its output. Without a GPU this is a rehearsal: small models on the CPU, and the simulated device.
 """
 
-import json
 import os
 import signal
 import statistics
@@ -18,9 +17,8 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from photos import choose_photos, write_photos, write_shards
-from timing import table
-
+import outrigger
+from benchmarks.support.images import choose_photos, write_shards
 from outrigger.runtime.distributed import devices
 from outrigger.training.recipes import resolve
 from outrigger.tuning.hardware import Hardware
@@ -88,40 +86,34 @@ def tests(plan: dict, deadline: float) -> str:
 
 
 def real_runs(plan: dict, deadline: float) -> str:
-    rows = []
+    """`outrigger train --no-compile` with MoCo v3, timed in the run's second half."""
+    lines = []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_photos(folder / "photos")
-        write_shards(choose_photos(folder / "photos"), folder / "shards", 1, 1024)
+        write_shards(choose_photos(None, folder), folder / "shards", 1, 1024)
         for values in plan["runs"]:
             run = folder / values["arch"]
             values = values | {"data": folder / "shards", "output_dir": run, "save_every": 1000}
-            flags = [word for key, value in values.items() for word in (f"--{key}", value)]
+            flags = [f"--{key.replace('_', '-')}={value}" for key, value in values.items()]
             python(["-m", "outrigger", "train", "--ranks", 1, "--no-compile", *flags], deadline)
-            steps = list(map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()))
+            steps = outrigger.Run(run).metrics
             late = steps[len(steps) // 2 :]  # by then the loader has lost its head start
             seconds = [values["batch_size"] / step["images_per_second"] for step in late]
             waited = sum(s * step["data_wait"] for s, step in zip(seconds, late, strict=True))
             tuned = make_plan(resolve(values), Hardware(1, plan is ON_GPU), None)
             peak, estimate = steps[-1]["memory"], tuned.estimates[tuned.search.own].peak
-            rows.append(
-                [
-                    f"{values['arch']}, batch {values['batch_size']}, {tuned.placement.precision}",
-                    f"{values['batch_size'] / statistics.mean(seconds):,.0f}",
-                    f"{waited / sum(seconds):.0%}",
-                    f"{peak / 1e6:,.0f}",
-                    f"{estimate / 1e6:,.0f} ({estimate / peak - 1:+.0%})",
-                ]
+            lines.append(
+                f"- {values['arch']}, batch {values['batch_size']}, {tuned.placement.precision}: "
+                f"{values['batch_size'] / statistics.mean(seconds):,.0f} images/s, waiting for "
+                f"data {waited / sum(seconds):.0%} of the time; a peak of {peak / 1e6:,.0f} MB, "
+                f"where the tuner estimates {estimate / 1e6:,.0f} MB ({estimate / peak - 1:+.0%})"
             )
-    header = ["MoCo v3", "Images/s", "Waiting for data", "Peak, MB", "The tuner's estimate, MB"]
-    method = "`outrigger train --no-compile` on generated JPEGs, timed in the run's second half."
-    return table("", method, header, rows).removeprefix("## \n\n")
+    return "\n".join([f"{real_runs.__doc__}\n", *lines])
 
 
 def throughput(plan: dict, deadline: float) -> str:
     contenders = "--contenders", "baseline", "eager", "compiled"
-    text = python(["benchmarks/bench.py", "training", *contenders, *plan["bench"]], deadline)
-    return text.replace("## Training\n\n", "")
+    return python(["-m", "benchmarks.throughput.training", *contenders, *plan["bench"]], deadline)
 
 
 PARTS = {  # with the most seconds that each may take

@@ -1,21 +1,21 @@
 """The baseline that the benchmarks time against trains just as Outrigger does."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
+from benchmarks.throughput.contenders import Contender, Plain
+from benchmarks.throughput.runs import Run
+from benchmarks.throughput.training import check_losses
 from outrigger.methods.registry import METHODS
 from outrigger.models.network import Network
 from support.harness import TinyConvNet, as_encoder
 
 
-def gap_to_the_baseline(benchmarks, name, folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(benchmarks)
-        from contenders import Contender, Plain
-        from runs import Plan, Run, hold_rates
-
-    # The rates are high, so that a wrong update shows in the next loss.
+def gap_to_the_baseline(name, folder):
+    # The learning rates are high, so that a wrong update shows in the next loss.
     own = {
         "mocov3": {"lr": 300, "moco_m": 0.7, "moco_mlp_dim": 21, "moco_dim": 8},
         "semcl": {"lr": 0.3, "moco_m": 0.7, "moco_mlp_dim": 21, "moco_dim": 8},
@@ -28,14 +28,22 @@ def gap_to_the_baseline(benchmarks, name, folder):
     for who in (Plain, Contender):
         torch.manual_seed(0)
         teacher = [Network(as_encoder(TinyConvNet(), 15), nn.Linear(15, 8))] * (name == "seed")
-        with Run(hold_rates(kind.around(as_encoder(TinyConvNet(), 15), *teacher, settings))) as run:
-            contender = who(Plan(folder, [], 1, None, {}), run)
+        with Run(kind.around(as_encoder(TinyConvNet(), 15), *teacher, settings)) as run:
+            contender = who(run, photos=[])
             contender.start()
             losses.append(torch.tensor(contender.first_losses(4)))
     return (losses[1] / losses[0] - 1).abs().max().item()
 
 
 @pytest.mark.parametrize("name", ["mocov3", "semcl", "seed"])
-def test_the_baseline_has_our_losses_on_two_ranks(ranks, pytestconfig, tmp_path, name):
-    gaps = ranks(2)(gap_to_the_baseline, pytestconfig.rootpath / "benchmarks", name, tmp_path)
+def test_the_baseline_has_our_losses_on_two_ranks(ranks, tmp_path, name):
+    gaps = ranks(2)(gap_to_the_baseline, name, tmp_path)
     assert all(gap < 1e-4 for gap in gaps)
+
+
+@pytest.mark.parametrize("second", [4.02, math.nan])
+def test_contenders_that_train_differently_are_not_timed(second):
+    baseline = {"precision": "fp32", "losses": [5.0, 4.0]}
+    check_losses({"baseline": baseline, "eager": baseline | {"losses": [5.0, 4.002]}})
+    with pytest.raises(AssertionError, match="first losses differ"):
+        check_losses({"baseline": baseline, "eager": baseline | {"losses": [5.0, second]}})

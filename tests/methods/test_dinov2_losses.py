@@ -64,7 +64,7 @@ def test_blocks_give_the_value_and_gradients_of_full_matrices(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("device", "most"), [("cpu", 150e6), ("gpu", 1.2e9)])
 def test_5500_tokens_and_65536_prototypes_take_bounded_memory(monkeypatch, dtype, device, most):
-    """On shapes alone. benchmarks/prototype_loss.py uses real memory."""
+    """On shapes alone. benchmarks/memory/losses.py uses real memory."""
     monkeypatch.setattr(blockwise, "device_kind", lambda _: device)
     with torch.device("meta"):
         student, teacher = unit(5500, 1, 256).requires_grad_(), unit(5500, 256)

@@ -49,10 +49,8 @@ def test_the_teacher_is_moved_to_the_host_only_where_nothing_else_fits(estimate)
     assert "--teacher-placement host" in tight["command"]
 
 
-def held_and_predicted(benchmarks, values, folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(benchmarks)
-        from tuner_memory import held, predicted, settings_of
+def held_and_predicted(values, folder):
+    from benchmarks.memory.tuner_estimate import held, predicted, settings_of
 
     settings = settings_of(values, folder)
     return held(settings), predicted(settings)
@@ -62,16 +60,13 @@ def held_and_predicted(benchmarks, values, folder):
     ("config", "precision"),
     [("zero0", "bf16"), ("zero1", "fp32"), ("zero2", "bf16"), ("zero3", "fp32")],
 )
-def test_the_estimate_is_what_real_ranks_hold_and_send(
-    ranks, pytestconfig, tmp_path, config, precision
-):
+def test_the_estimate_is_what_real_ranks_hold_and_send(ranks, tmp_path, config, precision):
     buckets = {"reduce_bucket_size": 300_000, "stage3_prefetch_bucket_size": 300_000}
     buckets |= {"stage3_max_live_parameters": 300_000, "stage3_max_reuse_distance": 300_000}
     config = write_config(tmp_path, config, zero_optimization=buckets)
     values = {"arch": "test_resnet", "cropsize": 32, "batch_size": 32, "moco_mlp_dim": 1024}
     values |= {"optimizer": "adamw", "ds_config": config, "precision": precision}
-    benchmarks = pytestconfig.rootpath / "benchmarks"
-    held, predicted = ranks(2)(held_and_predicted, benchmarks, values, tmp_path)[0]
+    held, predicted = ranks(2)(held_and_predicted, values, tmp_path)[0]
     assert predicted["state"] == pytest.approx(held["state"], rel=0.1)
     assert predicted["tensors"] == pytest.approx(held["tensors"], rel=0.25)
     assert predicted["sent"] == pytest.approx(held["sent"], rel=0.25)

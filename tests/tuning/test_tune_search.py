@@ -1,7 +1,6 @@
 """The tuner's space and its search, on recorded and on made-up trials."""
 
 import random
-import runpy
 from dataclasses import replace
 
 import pytest
@@ -17,10 +16,7 @@ from outrigger.tuning import search_space
 from outrigger.tuning.search import Result, Search
 from outrigger.tuning.search_folder import write_json
 from outrigger.tuning.search_space import Candidate
-from support.paths import ROOT
-
-_RECORDED = runpy.run_path(str(ROOT / "benchmarks/recorded_space.py"))
-Recording, search_through = _RECORDED["Recording"], _RECORDED["search_through"]
+from support.recorded_trials import Recording, search_through
 
 OWN = Candidate(1, False, 32, False, 10_000_000, False)
 

@@ -1,6 +1,7 @@
-"""The JPEGs that the benchmarks read: the user's own, or ones that cost as much to decode."""
+"""The images that the benchmarks read: the user's own JPEGs, or generated ones."""
 
 import random
+import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,9 +21,13 @@ PHOTOS = 1000
 HEIGHT, WIDTH = 375, 500
 
 
-def choose_photos(folder: Path) -> list[Path]:
-    """Return the same thousand JPEGs of a folder each time, or all if it has fewer."""
+def choose_photos(given: Path | None, scratch: Path) -> list[Path]:
+    """Return the same thousand JPEGs of `given` each time, or all. Without it, generate some."""
+    if not (folder := given):
+        write_photos(folder := scratch / "photos")
     paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not paths:
+        sys.exit(f"there are no JPEG files under {folder}")
     return random.Random(0).sample(paths, min(len(paths), PHOTOS))
 
 

@@ -1,17 +1,17 @@
 """Train MoCo v3 and SEED on a CIFAR-10 subset, and compare their kNN scores with the authors' code.
 
-python benchmarks/real_results.py CIFAR OUT
+    python -m benchmarks.accuracy.from_scratch CIFAR OUT
 
 CIFAR holds train/CLASS/*.jpg (10,000 images) and test/CLASS/*.jpg (2,000). An interrupted call
 continues when it is repeated.
 """
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
 import outrigger
+from benchmarks.support.commands import run_outrigger
 
 SHARED = "--ranks 2 --ds-config zero2 -a resnet18 -b 256 --optimizer adamw --lr 1e-3 --crop-pct 1"
 
@@ -32,11 +32,6 @@ RUNS = {
 ALLOWED_SHORTFALL = 2.0
 
 
-def run(*command: object) -> None:
-    if code := outrigger.main([str(word) for word in command]):
-        sys.exit(code)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cifar", type=Path)
@@ -46,7 +41,7 @@ def main() -> int:
     options = parser.parse_args()
     for split in ("train", "test"):
         if not (options.out / split / "index.json").exists():
-            run("shard", "folder", options.cifar / split, options.out / split)
+            run_outrigger("shard", "folder", options.cifar / split, options.out / split)
 
     falls_short = False
     for method in options.methods:
@@ -54,11 +49,12 @@ def main() -> int:
         folder = options.out / method
         places = ("--data", options.out / "train", "--val-data", options.out / "test")
         how = ("--precision", options.precision, "--output-dir", folder, "--resume", "auto")
-        run("train", "--method", method, *SHARED.split(), *flags.split(), *places, *how)
+        words = f"--method {method} {SHARED} {flags}".split()
+        run_outrigger("train", *words, *places, *how)
         log = (folder / "train.log").read_text()
         if " INFO finished; " not in log:
             sys.exit(f"{method} has paused; repeat the command to go on")
-        scores = [json.loads(x)["top1"] for x in (folder / "knn.jsonl").read_text().splitlines()]
+        scores = [line["top1"] for line in outrigger.Run(folder).scores]
         collapsed = "collapse at step" in log
         print(
             f"{method}: kNN {scores[0]:.1f} -> {scores[-1]:.1f}; the authors' code ends at "

@@ -1,6 +1,6 @@
 """How far one mixed-precision update lies from fp32's: ours, and PyTorch's autocast's.
 
-    python benchmarks/mixed_precision.py --photos DIR [--encoders resnet vit dinov2 swin]
+    python -m benchmarks.accuracy.mixed_precision --photos DIR [--encoders resnet vit dinov2 swin]
 
 The update is one step of plain SGD on MoCo v3's loss, so it is the gradient. Two of the encoders
 download their weights.
@@ -14,13 +14,12 @@ from itertools import repeat
 from pathlib import Path
 
 import torch
-from baseline import Baseline, normalised
-from photos import choose_photos, loader_of, write_shards
-from runs import Run, hold_rates
-from timing import say, table
-from torch import Tensor, nn
+from torch import Tensor
 
-from outrigger.methods.mocov3.method import MoCoSettings, MoCoV3
+from benchmarks.support.images import choose_photos, loader_of, write_shards
+from benchmarks.support.tables import print_header, print_row
+from benchmarks.throughput.baseline import Baseline, normalised
+from benchmarks.throughput.runs import Run, random_method, remove_dropout
 from outrigger.models.pretrained.loading import load_pretrained
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.launch import job
@@ -38,47 +37,37 @@ def flat(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().cpu().double().flatten() for tensor in tensors])
 
 
-def remove_dropout(*networks: nn.Module) -> None:
-    for module in (module for network in networks for module in network.modules()):
-        for name in ("p", "drop_prob", "drop_rate"):  # PyTorch's, then timm's
-            if isinstance(getattr(module, name, None), float):
-                setattr(module, name, 0.0)
-
-
 def updates(name: str, precision: str, seed: int, options: argparse.Namespace) -> list[Tensor]:
     """Return the change of the encoder's parameters: ours, and the baseline's."""
     arch, weights, cropsize = ENCODERS[name]
     values = {"arch": arch, "cropsize": cropsize, "batch_size": options.batch_size}
     values |= {"optimizer": "sgd", "lr": 16, "weight_decay": 0, "moco_t": 0.2, "moco_mlp_dim": 512}
-    folder = options.folder
-    settings = MoCoSettings(
-        data=folder / "shards", output_dir=folder, precision=precision, compile=False, **values
-    )
-    torch.manual_seed(seed)
-    method = hold_rates(MoCoV3.build(settings))
+    values |= {"data": options.folder / "shards", "output_dir": options.folder, "compile": False}
+    method = random_method("mocov3", seed, precision=precision, **values)
     if weights:
         load_pretrained(weights, arch, method.student, method.teacher)
     trained = {n: p for n, p in method.student.encoder.named_parameters() if p.requires_grad}
-    remove_dropout(method.student, method.teacher)
+    remove_dropout(method)
     before = flat(trained.values())
     with Run(method) as run:
         baseline = Baseline(method, DTYPES[precision], collectives.device(), compiles=False)
         baseline.scaler = torch.amp.GradScaler(enabled=False)
         run.start()
-        loader = loader_of(folder / "shards", method.views(settings), run.placement.layout, 0)
+        loader = loader_of(values["data"], method.views(method.settings), run.placement.layout, 0)
         with loader.batches(range(seed, seed + 1), 0, collectives.device()) as batches:
             batch = next(batches)
         run.train(repeat(batch), 1)
         if precision != "fp32":
             baseline.train(repeat(normalised(batch.views, method.student.spec)), 1)
         ours = run.trainer.engine.collect([f"encoder.{name}" for name in trained], None, 0)
-    theirs: nn.Module = baseline.model.student[0]
+    theirs = baseline.model.student[0]
     return [flat(ours.values()) - before, flat(map(theirs.get_parameter, trained)) - before]
 
 
 def measure(options: argparse.Namespace) -> None:
-    write_shards(choose_photos(options.photos), options.folder / "shards", 1, options.batch_size)
-    rows = []
+    photos = choose_photos(options.photos, options.folder)
+    write_shards(photos, options.folder / "shards", 1, options.batch_size)
+    print_header("Distance of bf16's update from fp32's", "Outrigger", "Autocast")
     for name in options.encoders:
         errors = []
         for seed in range(options.seeds):
@@ -87,16 +76,7 @@ def measure(options: argparse.Namespace) -> None:
             errors.append([((update - exact).norm() / exact.norm()).item() for update in both])
         ours, autocast = map(statistics.mean, zip(*errors, strict=True))
         arch, weights, cropsize = ENCODERS[name]
-        rows.append(
-            [
-                f"{weights or arch}, {cropsize} px",
-                f"{ours:.1%}",
-                f"{autocast:.1%}",
-                f"{ours / autocast:.2f}",
-            ]
-        )
-    method = f"{options.batch_size} images; mean of {options.seeds} seeds."
-    say(table("bf16 against fp32", method, ["Encoder", "Ours", "Autocast", "Ratio"], rows))
+        print_row(f"{weights or arch}, {cropsize} px", f"{ours:.1%}", f"{autocast:.1%}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The tuner's predicted memory against what real ranks hold.
 
-    python benchmarks/tuner_memory.py [--models resnet50 swin_tiny seed] [--stages 0 1 2 3]
+    python -m benchmarks.memory.tuner_estimate [--models resnet50 swin_tiny seed] [--stages 0 3]
 
 Each row is a fresh launch of two CPU ranks, and each figure is the worse rank's.
 
@@ -14,16 +14,22 @@ Each row is a fresh launch of two CPU ranks, and each figure is the worse rank's
 import argparse
 import gc
 import json
+import os
 import sys
 import tempfile
-from itertools import accumulate
 from pathlib import Path
 
 import psutil
+import timm
 import torch
 
+from benchmarks.support.allocator import peak_allocated
+from benchmarks.support.tables import print_header, print_row
+from outrigger.data.batch import Batch
 from outrigger.methods.registry import METHODS
+from outrigger.methods.schedules import Length
 from outrigger.runtime.distributed import collectives, environment
+from outrigger.runtime.distributed.peak_memory import peak_memory
 from outrigger.runtime.launch import job, launcher
 from outrigger.runtime.zero.config.placement import place
 from outrigger.training.recipes import resolve
@@ -59,8 +65,6 @@ def reachable_bytes(without):
 def held(settings):
     """Run on each rank, and return the figures in bytes."""
     import outrigger.training.run  # noqa: F401
-    from outrigger.methods.schedules import Length
-    from outrigger.runtime.distributed.peak_memory import peak_memory
     from outrigger.training.trainer import Trainer
 
     earlier = reachable_storages()  # in a test, what other tests have left in this rank
@@ -71,7 +75,7 @@ def held(settings):
     views = [torch.randint(256, (rows, *s, 3), dtype=torch.uint8) for s in view_shapes(method)]
     for step in range(3):
         written = psutil.Process().io_counters().write_chars
-        trainer.step(step, views)
+        trainer.step(step, Batch(views))
     sent = psutil.Process().io_counters().write_chars - written
     figures = {"resident": peak_memory(), "sent": sent}
 
@@ -87,11 +91,7 @@ def held(settings):
     engine.allreduce_gradients = count_state_and_reduce
     gc.collect()
     before = reachable_bytes(without=earlier)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        trainer.step(3, views)
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    figures["tensors"] = before + max(accumulate(changes))
+    figures["tensors"] = before + peak_allocated(lambda: trainer.step(3, Batch(views)))
     trainer.engine.close()
     everyone = collectives.all_gather_objects(figures)
     return {name: max(one[name] for one in everyone) for name in figures}
@@ -120,10 +120,8 @@ def main():
     parser.add_argument("--stages", nargs="+", default=list("0123"), help="or as in 2_offload")
     parser.add_argument("--set", type=json.loads, default={}, help="more settings, as JSON")
     options = parser.parse_args()
-    import timm
-
-    print("| Model | Stage | State, MB | Tensors, MB | Resident, MB | Sent, MB |")
-    print("|---" + "|--:" * 5 + "|")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # the launcher leaves the root off it
+    print_header("Model", "Stage", "State, MB", "Tensors, MB", "Resident, MB", "Sent, MB")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         torch.save(timm.create_model("resnet50").state_dict(), folder / "teacher.pth")
@@ -131,14 +129,14 @@ def main():
             for stage in options.stages:
                 values = MODELS[model] | {"ds_config": f"zero{stage}", "precision": "fp32"}
                 values |= options.set
-                if launcher.launch([__file__, name, json.dumps(values)], RANKS):
+                if launcher.launch(["-m", __spec__.name, name, json.dumps(values)], RANKS):
                     sys.exit(1)
                 real = json.loads((folder / "held.json").read_text())
                 cells = [
                     f"{real[figure] / 1e6:,.0f} ({guess / real[figure] - 1:+.0%})"
                     for figure, guess in predicted(settings_of(values, folder)).items()
                 ]
-                print(f"| {model} | {stage} | {' | '.join(cells)} |", flush=True)
+                print_row(model, stage, *cells)
 
 
 if __name__ == "__main__":

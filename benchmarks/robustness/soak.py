@@ -1,6 +1,6 @@
 """Kill a run again and again, and move one between layouts; compare each with an unbroken run.
 
-python benchmarks/soak.py [--kills 20] [--seed 0] [--methods mocov3 semcl seed]
+    python -m benchmarks.robustness.soak [--kills 20] [--seed 0] [--methods mocov3 semcl seed]
 
 The ranks are real processes that run `outrigger train`. No launcher stands by to clear them away.
 """
@@ -17,8 +17,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from photos import write_small_shards
 
+import outrigger
+from benchmarks.support.images import write_small_shards
 from outrigger.checkpoint.format import find_checkpoint
 from outrigger.runtime.launch.launcher import free_port, rank_environment
 from outrigger.runtime.zero.config.reading import read_config
@@ -76,7 +77,7 @@ def wait_until(condition: Callable[[], bool], seconds: float = 200) -> None:
 
 def read(run: Path) -> tuple[list[float], dict[str, torch.Tensor]]:
     """Return the losses, and all tensors of the last checkpoint."""
-    losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    losses = [step["loss"] for step in outrigger.Run(run).metrics]
     last = find_checkpoint(run)
     parts = {entry["part"] for entry in last.manifest["files"].values()}
     return losses, {f"{p}.{n}": t for p in parts for n, t in last.tensors(p).items()}
@@ -160,7 +161,7 @@ def survives_moves(folder: Path, method: str) -> bool:
     error = ((ours - theirs).norm() / theirs.norm()).item()
     print(
         f"{method}: through 2 -> 1 -> 3 ranks and stages 3 -> 0 -> 2, losses differ by {loss:.1e} "
-        f"and the weights' change by {error:.1e}"
+        f"and the parameters' change by {error:.1e}"
     )
     return loss < LOSS_TOLERANCE and error < CHANGE_TOLERANCE
 

@@ -1,4 +1,4 @@
-"""A space that was tried in full, to replay searches on. tuner_search.py records it."""
+"""Every candidate of a small space, as measured on two CPU ranks, to replay searches on."""
 
 import json
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from statistics import median_low
 from outrigger.tuning.search import Result, Search
 from outrigger.tuning.search_space import Candidate
 
-RECORDING = Path(__file__).with_name("tuner_space.json")
+RECORDING = Path(__file__).with_name("recorded_trials.json")
 
 
 def search_through(search, try_one):

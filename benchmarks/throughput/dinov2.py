@@ -1,12 +1,13 @@
 """Time DINOv2 beside lightly-train, from JPEGs, each in a process of its own and in turns.
 
     python -m venv rival && rival/bin/pip install 'lightly-train==0.18.*'
-    python benchmarks/bench.py dinov2 --rival rival/bin/python [--photos DIR]
+    make bench ARGS="dinov2 --rival rival/bin/python"
 
 ViT-S/14, 2 global and 8 local views, 65,536 prototypes, a batch of 16, drop-path 0.1, and one
 loader worker, on the CPU. lightly-train is under the AGPL, so it is installed apart, and only run.
 """
 
+import argparse
 import json
 import statistics
 import subprocess
@@ -17,9 +18,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from photos import choose_photos, write_photos, write_shards
-from timing import ratio, say, table, take_turns
 
+from benchmarks.support.images import choose_photos, write_photos, write_shards
+from benchmarks.support.tables import print_header, print_row
+from benchmarks.support.timing import ratio, take_turns
 from outrigger.runtime.layers.cpu_layers import is_native
 
 BATCH, WARM_UP, STEPS = 16, 2, 2
@@ -66,15 +68,8 @@ def measure(python: str, program: str, folder: Path, precision: str) -> tuple[fl
     """Return the median seconds of a step, and the peak bytes."""
     (answer := folder / "answer.json").unlink(missing_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        command = [
-            python,
-            "-c",
-            WATCH + program,
-            folder,
-            str(WARM_UP + STEPS),
-            f"{out}/run",
-            precision,
-        ]
+        arguments = folder, str(WARM_UP + STEPS), f"{out}/run", precision
+        command = [python, "-c", WATCH + program, *arguments]
         ran = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
     if not answer.exists():
         sys.exit(ran.stdout + ran.stderr)
@@ -83,38 +78,35 @@ def measure(python: str, program: str, folder: Path, precision: str) -> tuple[fl
     return statistics.median(b - a for a, b in pairwise(times)), found["peak"]
 
 
-def measure_dinov2(rival: str | None, photos: Path | None, rounds: int, precision: str) -> None:
-    if precision == "auto":
-        precision = "bf16" if is_native(torch.bfloat16) else "fp32"
-    pythons = ({"lightly-train": rival} if rival else {}) | {"Outrigger": sys.executable}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--rival", metavar="PYTHON", help="one that has lightly-train")
+    parser.add_argument("--photos", type=Path, metavar="DIR", help="default: generated JPEGs")
+    parser.add_argument("--rounds", type=int, default=3)
+    native = "bf16" if is_native(torch.bfloat16) else "fp32"
+    parser.add_argument("--precision", choices=("bf16", "fp32"), default=native)
+    options = parser.parse_args()
+    pythons = {"lightly-train": options.rival, "Outrigger": sys.executable}
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if photos:
-            (folder / "photos").symlink_to(photos.absolute())
+        photos = (folder := Path(name)) / "photos"
+        if options.photos:
+            photos.symlink_to(options.photos.absolute())
         else:
-            write_photos(folder / "photos", BATCH * (WARM_UP + STEPS))
-        write_shards(choose_photos(folder / "photos"), folder / "shards", 1, BATCH)
+            write_photos(photos, BATCH * (WARM_UP + STEPS))
+        write_shards(choose_photos(photos, folder), folder / "shards", 1, BATCH)
         turns = {
-            who: partial(measure, python, PROGRAMS[who], folder, precision)
+            who: partial(measure, python, PROGRAMS[who], folder, options.precision)
             for who, python in pythons.items()
+            if python
         }
-        found = {
-            who: list(zip(*own, strict=True)) for who, own in take_turns(turns, rounds).items()
-        }
-    their_seconds, their_peaks = next(iter(found.values()))
-    rows = [
-        [
-            who,
-            f"{statistics.median(seconds):.1f}",
-            ratio(their_seconds, seconds),
-            f"{statistics.median(peaks) / 1e9:.1f}",
-            ratio(peaks, their_peaks),
-        ]
-        for who, (seconds, peaks) in found.items()
-    ]
-    header = ["", "Seconds a step", "Relative throughput", "Peak, GB", "Relative"]
-    say(
-        table(
-            "DINOv2", f"ViT-S/14 with a batch of {BATCH}, from JPEGs, in {precision}.", header, rows
-        )
-    )
+        found = take_turns(turns, options.rounds)
+    their_seconds, their_peaks = zip(*next(iter(found.values())), strict=True)
+    print_header(options.precision, "Seconds a step", "Relative throughput", "Peak, GB", "Relative")
+    for who, rounds in found.items():
+        seconds, peaks = zip(*rounds, strict=True)
+        step, peak = f"{statistics.median(seconds):.1f}", f"{statistics.median(peaks) / 1e9:.1f}"
+        print_row(who, step, ratio(their_seconds, seconds), peak, ratio(peaks, their_peaks))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,6 @@
 """Fuzz one of the parsers that we wrote, guided by coverage. Needs `pip install atheris`.
 
-    python benchmarks/fuzz.py tars|patterns|indexes|recipes FOLDER [--seconds 600]
+    python -m benchmarks.robustness.fuzz tars|patterns|indexes|recipes FOLDER [--seconds 600]
 
 An input may be read, or refused with one line. Any other exception is a finding, as is an input
 that takes over 2 s of CPU time or 1 GB of memory. The first input of each kind is kept in FOLDER.
@@ -34,7 +34,7 @@ import numpy as np
 import psutil
 import torch  # noqa: F401  (imported first, so that it is not instrumented)
 
-PARSERS = ["outrigger_data", *(f"outrigger.{m}" for m in ("recipes", "settings", "yaml_files"))]
+PARSERS = ["outrigger_data", "outrigger.settings", "outrigger.training.recipes"]
 del sys.modules["tarfile"]
 with atheris.instrument_imports(
     include=[*PARSERS, "braceexpand", "tarfile"], enable_loader_override=False
@@ -49,7 +49,7 @@ with atheris.instrument_imports(
     from outrigger_data.storage import brace_expansion, data_patterns, retrying, stores
     from outrigger_data.storage.access import Access
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 STORED = ROOT / "tests/stored/v1"
 SECONDS_AN_INPUT, BYTES_AN_INPUT = 2, 1 << 30
 

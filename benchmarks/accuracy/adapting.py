@@ -1,6 +1,6 @@
 """Score pretrained encoders before and after short runs of each method, with its defaults.
 
-    python benchmarks/adapting.py CIFAR CAMVID OUT [--iters 30 300] [NAME ...]
+    python -m benchmarks.accuracy.adapting CIFAR CAMVID OUT [--iters 30 300] [NAME ...]
 
 CIFAR holds train/CLASS/*.jpg and test/CLASS/*.jpg, and CAMVID is as for camvid.py. The first 300
 training images of each class are the data and the neighbours. Finished runs are not repeated.
@@ -10,8 +10,8 @@ import argparse
 import json
 from pathlib import Path
 
-from camvid import DINOV2, RESNET, outrigger
-from camvid import shard as shard_camvid
+from benchmarks.accuracy.camvid import DINOV2, RESNET, shard_camvid
+from benchmarks.support.commands import run_outrigger
 
 CIFAR = "--cropsize 56 -b 16 --crop-pct 1"
 RUNS = {
@@ -32,8 +32,8 @@ def shard_cifar(cifar: Path, out: Path) -> None:
         (links := out / "some" / folder.name).mkdir(parents=True)
         for image in sorted(folder.iterdir())[:300]:
             (links / image.name).symlink_to(image)
-    outrigger("shard", "folder", out / "some", out / "cifar")
-    outrigger("shard", "folder", cifar / "test", out / "test")
+    run_outrigger("shard", "folder", out / "some", out / "cifar")
+    run_outrigger("shard", "folder", cifar / "test", out / "test")
 
 
 def main() -> None:
@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--iters", type=int, nargs="+", default=[30, 300])
     options = parser.parse_intermixed_args()
     if not ((out := options.out) / "test").exists():
-        shard_camvid(options.camvid, out, copies=1)
+        shard_camvid(options.camvid, out)
         shard_cifar(options.cifar, out)
     for name in options.names:
         data, val = ("pairs", "val") if name.startswith("semcl") else ("cifar", "test")
@@ -52,7 +52,7 @@ def main() -> None:
             run = out / f"{name}-{steps}"
             places = "--data", out / data, "--val-data", out / val, "--output-dir", run
             length = "--iters", steps, "--eval-every", steps, "--resume", "auto"
-            outrigger("train", *RUNS[name].split(), *places, *length)
+            run_outrigger("train", *RUNS[name].split(), *places, *length)
             last = json.loads((run / "verdicts.jsonl").read_text().splitlines()[-1])
             print(f"{name}, {steps} steps: {last['verdict']}: {last['reason']}", flush=True)
 

@@ -1,14 +1,15 @@
 """The largest ViT that fits eight 80 GB GPUs, by the tuner's memory model. Nothing is run.
 
-DINOv2 with its default views and AdamW in bf16, activation checkpointing and 8 images a GPU.
+DINOv2 with its default views and AdamW in bf16, activation checkpointing and 8 images a GPU. Each
+cell gives the encoder's parameters and its width, at 40 blocks and within 72 GB.
 """
 
 from functools import cache
 
 import numpy as np
 import torch
-from timing import say, table
 
+from benchmarks.support.tables import print_header, print_row
 from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.definitions import Settings
 from outrigger.training.recipes import resolve
@@ -48,11 +49,7 @@ def largest(stage: int, offload: bool, place: str) -> str:
 
 
 if __name__ == "__main__":
-    rows = [
-        [f"zero{stage}{'_offload' * offload}", *(largest(stage, offload, one) for one in PLACES)]
-        for stage, offload in PLACEMENTS
-    ]
-    method = (
-        f"The encoder's parameters and its width, at {DEPTH} blocks, within {BUDGET / 1e9:g} GB."
-    )
-    say(table("The largest ViT, calculated", method, ["--ds-config", *PLACES], rows))
+    print_header("--ds-config", *PLACES)
+    for stage, offload in PLACEMENTS:
+        cells = (largest(stage, offload, place) for place in PLACES)
+        print_row(f"zero{stage}{'_offload' * offload}", *cells)

@@ -1,6 +1,6 @@
 """Peak memory and time of sharding a 20,000 px square TIFF and 2 GB of Parquet.
 
-    python benchmarks/sharding_memory.py FOLDER
+    python -m benchmarks.memory.large_files FOLDER
 
 FOLDER needs 12 GB. Memory is the resident size of the command and its two workers together.
 """

@@ -1,19 +1,16 @@
 """Outrigger's own training loop, set up to be timed a few steps at a time. Runs inside a rank."""
 
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from itertools import repeat
-from pathlib import Path
 from typing import Any
 
 import torch
-from timing import ENDLESS, say
 from torch import nn
 
-from outrigger.data.loader import Batch
-from outrigger.methods.base import Method, student_encoder
+from benchmarks.support.timing import ENDLESS
+from outrigger.data.batch import Batch
+from outrigger.methods.base import Method, networks, student_encoder
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length, Rates
 from outrigger.methods.seed.method import Seed
@@ -23,57 +20,33 @@ from outrigger.runtime.distributed import collectives
 from outrigger.runtime.zero.config.placement import place
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What the command line decides."""
-
-    folder: Path
-    photos: list[Path]
-    rounds: int
-    batch_size: int | None
-    settings: dict[str, Any]
-
-    @property
-    def on_gpu(self) -> bool:
-        return collectives.device().type == "cuda"
-
-    @property
-    def steps(self) -> int:
-        """The steps in a turn."""
-        return 20 if self.on_gpu else 1
-
-    def method(self, name: str, arch: str, batch: tuple[int, int], **settings: Any) -> Method[Any]:
-        """Random networks and constant rates. `batch` is the whole one on CPUs, and each GPU's."""
-        size = batch[1] * collectives.world_size() if self.on_gpu else batch[0]
-        folder = self.folder / "-".join([name, arch, *settings.values()])
-        settings |= {"arch": arch, "batch_size": self.batch_size or size, "pretrained": "none"}
-        settings |= {"data": folder / "shards", "output_dir": folder, **self.settings}
-        folder.mkdir(exist_ok=True)
-        torch.manual_seed(0)
-        if name == "seed":
-            return hold_rates(_seed_with_random_teacher(settings))
-        return hold_rates(METHODS[name].build(METHODS[name].Settings(**settings)))
-
-
-def _seed_with_random_teacher(values: dict[str, Any]) -> Seed:
+def random_method(name: str, seed: int = 0, **values: Any) -> Method[Any]:
+    """Build a method with random networks. SEED's teacher is a ResNet-50 with MoCo v2's head."""
+    torch.manual_seed(seed)
+    if name != "seed":
+        return METHODS[name].build(METHODS[name].Settings(**values))
     settings = Seed.Settings(**values, distill="none", dim=128)
     encoder = build_encoder("resnet50", settings.cropsize)
     head = nn.Sequential(nn.Linear(encoder.width, 2048), nn.ReLU(), nn.Linear(2048, settings.dim))
     return Seed.around(student_encoder(settings, style="seed"), Network(encoder, head), settings)
 
 
-def hold_rates(method: Method[Any]) -> Method[Any]:
-    rates = Rates(method.settings.scaled_lr, 0.9, getattr(method.settings, "moco_m", 1.0))
-    method.rates = lambda step, length: rates
-    return method
+def remove_dropout(method: Method[Any]) -> None:
+    """Drop-path too. Outrigger and the baseline draw their masks differently."""
+    for module in (module for one in networks(method).values() for module in one.modules()):
+        for name in ("p", "drop_prob", "drop_rate"):  # PyTorch's, then timm's
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
 
 
 class Run(ExitStack):
-    """The whole loop, with its records and reports, but no checkpoints."""
+    """The whole loop, with its metrics, at constant schedules and with no checkpoints."""
 
     def __init__(self, method: Method[Any]) -> None:
         super().__init__()
         self.method, self.done = method, 0
+        rates = Rates(method.settings.scaled_lr, 0.9, getattr(method.settings, "moco_m", 1.0))
+        method.rates = lambda step, length: rates
         self.placement = place(method.settings, collectives.world_size(), collectives.device())
 
     def start(self) -> None:
@@ -102,7 +75,7 @@ class Run(ExitStack):
             tint = torch.randint(128, (rows, 1, 1, 3), generator=generator)
             noise = torch.randint(128, (rows, view.size, view.size, 3), generator=generator)
             views.append((tint + noise).to(collectives.device(), torch.uint8))
-        return repeat(Batch(views, []))
+        return repeat(Batch(views))
 
     def train(self, batches: Iterator[Batch], steps: int) -> float:
         """Return the last loss, a mean over the ranks."""
@@ -111,16 +84,3 @@ class Run(ExitStack):
         these = range(self.done, self.done + steps)
         self.done += steps
         return run_steps(self.trainer, these, batches, self.reporter, self.saver).loss
-
-
-def clock() -> float:
-    """Wall time, once every rank and its device have come this far."""
-    if collectives.device().type == "cuda":
-        torch.cuda.synchronize()
-    collectives.barrier()
-    return time.perf_counter()
-
-
-def say_once(text: str) -> None:
-    if collectives.rank() == 0:
-        say(text)

@@ -1,24 +1,20 @@
-"""The three methods in plain PyTorch, written as their own programs are.
+"""MoCo v3, SemCL and SEED in plain PyTorch, written as their authors' programs are.
 
-DDP, autocast with a gradient scaler, PyTorch's default optimizers and memory layout, a pass for
-each view, and PIL transforms in a DataLoader. Only the starting modules and the settings come
-from Outrigger, so that both train the same model.
+DDP, autocast with a gradient scaler, PyTorch's default optimizers and memory layout, and a pass for
+each view. Only the starting modules and the settings come from Outrigger, so that both train the
+same model.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from rival_loaders import pil_transform, through_pil
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from outrigger.data.views import View
 from outrigger.methods.base import Method
 from outrigger.models.encoder_spec import EncoderSpec
 
@@ -44,7 +40,7 @@ class Model(nn.Module):
         self.student = nn.Sequential(student.encoder, student.projector, student.predictor)
         self.teacher = nn.Sequential(teacher.encoder, teacher.projector).requires_grad_(False)
         self.student.train()
-        self.teacher.train(method.teacher_moves)
+        self.teacher.train(method.settings.method != "seed")
         self.settings, self.dtype = method.settings, dtype
 
     def embed(self, network: nn.Module, view: Tensor) -> Tensor:
@@ -125,7 +121,7 @@ class Lars(torch.optim.SGD):
 
 
 class Baseline:
-    """Trains a copy of the method's networks, at a constant rate."""
+    """Trains a copy of the method's networks, at a constant learning rate."""
 
     def __init__(
         self, method: Method[Any], dtype: torch.dtype, device: torch.device, compiles: bool
@@ -161,22 +157,3 @@ class Baseline:
             self.scaler.update()
             logged = loss.item()
         return logged
-
-
-class Photos(Dataset[list[Tensor]]):
-    def __init__(self, paths: Sequence[Path], sides: int, views: Sequence[View]) -> None:
-        self.paths, self.sides = paths, sides
-        self.pipelines = [pil_transform(view) for view in views]
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> list[Tensor]:
-        images = [self.paths[index].read_bytes() for _ in range(self.sides)]
-        return through_pil(self.pipelines, images)
-
-    def batches(self, rows: int, workers: int, device: torch.device) -> Iterator[list[Tensor]]:
-        """One endless epoch, so that the workers never start again."""
-        sampler = RandomSampler(self, replacement=True, num_samples=1 << 40)
-        pin = device.type == "cuda"
-        return iter(DataLoader(self, rows, sampler=sampler, num_workers=workers, pin_memory=pin))
