@@ -6,7 +6,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from outrigger.api.frozen_models import Encoding
+from outrigger.api.frozen_models import load_frozen
 from outrigger.cli import eval as command
 from outrigger.data.dataset import Dataset
 from outrigger.data.evaluation_batches import RandomCrop
@@ -91,7 +91,7 @@ def test_a_tenth_of_each_class_is_held_out_and_never_fitted():
 
 def test_seeds_rate_warms_up_from_the_base_rate_and_drops_at_60_and_80():
     rates = [
-        augmented_probe.rate_at(epoch, 100, 30, 512) for epoch in (0, 1, 4, 5, 59, 60, 79, 80, 99)
+        augmented_probe.lr_at(epoch, 100, 30, 512) for epoch in (0, 1, 4, 5, 59, 60, 79, 80, 99)
     ]
     assert rates == pytest.approx([30, 36, 54, 60, 60, 6, 6, 0.6, 0.6])
 
@@ -108,7 +108,7 @@ def flags(tmp_path_factory):
 
 def fit_beside_plain_pytorch(argv):
     args = command.parse(argv)
-    encoder, _ = Encoding(args.model, vars(args)).load(4)
+    encoder, _ = load_frozen(args, 4, args.crop_pct)
     data, before = Dataset(args.train_data), encoder.network.state_dict()
     before = {name: tensor.clone() for name, tensor in before.items()}
     probes, corrupt = augmented_probe.fit(encoder, data, 96, lr=3, epochs=2, batch=7)
@@ -152,8 +152,8 @@ def test_the_command_learns_the_colours_alike_on_one_and_two_ranks(ranks, flags,
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["--crop-pct", "87.5"], "--crop-pct.* 87.5 should be above 0 and at most 1"),
-        (["--lr", "nan"], "nan should be above 0"),
+        (["--crop-pct", "87.5"], "--crop-pct is '87.5', but it should be less than or equal to 1"),
+        (["--lr", "nan"], "--lr is 'nan', but it should be a finite number"),
         (["--protocol", "seed", "--lr", "1", "2"], "takes one --lr"),
     ],
 )

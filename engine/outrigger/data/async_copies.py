@@ -1,4 +1,4 @@
-"""Copies between the host and the device, for which the host does not wait."""
+"""Asynchronous copies between the host and the device, and prefetching on a side stream."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar

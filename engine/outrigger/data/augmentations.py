@@ -1,4 +1,4 @@
-"""Effects on uint8 images, with their parameters given. No effect changes its input.
+"""Augmentations of uint8 images, with their parameters given. None changes its input.
 
 An image is RGB, `(height, width, 3)`. After `grey` it is `(height, width)`, which `jitter`,
 `blur`, `solarize` and `rot90` also take, at a third of the cost.

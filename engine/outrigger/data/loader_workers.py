@@ -1,4 +1,4 @@
-"""Worker processes that make pixels, and fail in one clear line instead of hanging."""
+"""DataLoader workers with shared memory, which fail in one clear line instead of hanging."""
 
 import gc
 import math

@@ -1,4 +1,4 @@
-"""An epoch of a mix: the stretches of stored samples that it holds, some more than once."""
+"""Oversampling and subsampling the data sets of a mix, by `--data-repeats`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""What is done with a trained encoder."""
+"""Evaluating a frozen encoder: kNN, linear probes, segmentation, embeddings and heat maps."""

@@ -1,4 +1,4 @@
-"""Heat maps of the regions that an encoder's embedding rests on.
+"""Class activation maps (Grad-CAM and its kin) of an encoder's embedding.
 
 There are no classes to explain. The score is the embedding's component along the direction in
 which it differs from the embedding of a blank image, and the map is that score's Grad-CAM.
@@ -7,7 +7,6 @@ which it differs from the embedding of a blank image, and the map is that score'
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from outrigger.evaluation.preprocessing import read_scaled
 from outrigger.models.encoders import Encoder
-from outrigger_data.convert.range_survey import Probe, robust_range, sample_pixels
 from outrigger_data.errors import UserError
-from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.photos import read_photo
-from outrigger_data.images.scaling import Scaling
 
 
 def require_grad_cam() -> None:
@@ -123,12 +119,4 @@ def output_paths(images: Sequence[Path], folder: Path, kind: str = "cam") -> lis
 
 
 def read_image(path: Path, stored: dict[str, Any] | None = None) -> np.ndarray:
-    """`stored` is the encoder's scaling. Without a range, a deep image gets its own."""
-    scaling = Scaling.from_dict(stored) if stored else Scaling()
-    try:
-        if scaling.range is None:
-            scaling = replace(scaling, range=robust_range([sample_pixels(scaling, 0, Probe(path))]))
-        with path.open("rb") as stream:
-            return np.asarray(read_photo(stream, scaling).image.convert("RGB"))
-    except UnreadableImage as error:
-        raise UserError(f"{path} is not a readable image ({error}); leave it out") from error
+    return np.asarray(read_scaled(path, stored).image.convert("RGB"))

@@ -24,8 +24,8 @@ EPOCHS = 100
 WARMUP_EPOCHS = 5
 
 
-def rate_at(epoch: int, epochs: int, lr: float, batch: int) -> float:
-    """SEED's warm-up toward the scaled rate; then a tenth at 60% of the epochs, and at 80%."""
+def lr_at(epoch: int, epochs: int, lr: float, batch: int) -> float:
+    """SEED's warm-up toward the scaled learning rate, then a tenth at 60% of epochs and at 80%."""
     scaled = lr * batch / 256
     if epoch < WARMUP_EPOCHS:
         return lr + (scaled - lr) * epoch / WARMUP_EPOCHS
@@ -63,19 +63,19 @@ def fit(
     reader = CropReader(train, RandomCrop(encoder.cropsize), rows)
     with reader.batches(requests(), encoder.workers, collectives.device()) as batches:
         for epoch in range(epochs):
-            rate = rate_at(epoch, epochs, lr, batch)
+            epoch_lr = lr_at(epoch, epochs, lr, batch)
             for _ in range(0, len(train), batch):
                 crops = next(batches)
                 corrupt |= crops.corrupt
                 values, truth = _whole_batch(encoder, crops, labels)
                 if len(truth):
-                    probes.step(values, truth, [rate])
+                    probes.step(values, truth, [epoch_lr])
             if epoch == 0 and (named := len(report_corrupt(corrupt))) == len(train):
                 raise UserError(
                     "every sample of --train-data is corrupt; `outrigger inspect DATA --verify` "
                     "lists the damage"
                 )
-            log.info("probe epoch %d of %d, learning rate %g", epoch + 1, epochs, rate)
+            log.info("probe epoch %d of %d, learning rate %g", epoch + 1, epochs, epoch_lr)
     return probes, named
 
 

@@ -1,4 +1,4 @@
-"""Linear classifiers that learn side by side from the same batches, each at its own rate."""
+"""Linear classifiers that train on the same batches, each at its own learning rate."""
 
 from collections.abc import Callable, Sequence
 
@@ -39,7 +39,7 @@ class Probes:
         }
 
     def step(self, values: Tensor, labels: Tensor, rates: Sequence[float]) -> None:
-        """Learn from a whole batch, `(batch, width)`, at one rate for each classifier."""
+        """Learn from a whole batch, `(batch, width)`, at one learning rate for each classifier."""
         labels = labels.to(values.device)
         for number, optimizer in self._optimizers.items():
             optimizer.param_groups[0]["lr"] = rates[number]

@@ -32,16 +32,16 @@ class GridResult:
     accuracy: Accuracy
     lr: float
     held_out_top1: dict[float, float | None]
-    """By base rate; None where the classifier diverged."""
+    """By base learning rate; None where the classifier diverged."""
 
 
 def grid_probe(
     train: Features, val: Features, rates: Sequence[float] = (), epochs: int = EPOCHS
 ) -> GridResult:
-    """Train a classifier for each rate, and score on `val` the one that is best on held-out data.
+    """Train a classifier for each learning rate, and score on `val` the best on held-out data.
 
     The validation set has no say in the choice. All ranks get the same answer.
-    The default grid is widened if its best rate is at an end.
+    The default grid is widened if its best learning rate is at an end.
     """
     result = _search(train, val, rates or RATES, epochs)
     if not rates and result.lr in (RATES[0], RATES[-1]):

@@ -1,4 +1,4 @@
-"""A score without labels: how often an encoder's features pair two views of the same image."""
+"""View matching, a self-supervised score: how often features pair two views of one image."""
 
 import math
 from collections.abc import Sequence

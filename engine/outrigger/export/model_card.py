@@ -52,7 +52,7 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
         f"| Source | {source} |",
         *([f"| Verdict | {in_words(provenance['verdict'])} |"] if "verdict" in provenance else []),
         f"| Input | RGB in [0, 1], {spec.cropsize} × {spec.cropsize} px |",
-        *([f"| Deep images | {Scaling.from_dict(spec.scaling)} |"] if spec.scaling else []),
+        *([f"| Scaling to 8 bits | {Scaling.from_dict(spec.scaling)} |"] if spec.scaling else []),
         f"| Mean | {list(spec.mean)} |",
         f"| Standard deviation | {list(spec.std)} |",
         *([f"| Output stride | {spec.output_stride} |"] if spec.output_stride else []),

@@ -1,1 +1,1 @@
-"""One file a method: its settings, views, networks, schedule and loss."""
+"""A folder a method: its settings, views, networks, schedules and losses."""

@@ -1,6 +1,7 @@
 """Every method's settings by its name, without importing torch."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import TypeVar
@@ -16,16 +17,16 @@ T = TypeVar("T")
 
 
 def built_in(file: str, base: type[T]) -> dict[str, type[T]]:
-    """Return each method's subclass of `base`: the last that its `file` defines."""
+    """Return each method's subclass of `base` in its `file`: the one whose defaults name it."""
     found = {}
     for name in BUILT_IN:
         module = importlib.import_module(f"outrigger.methods.{name}.{file}")
-        own = (
-            one
-            for one in vars(module).values()
-            if getattr(one, "__module__", "") == module.__name__
+        (found[name],) = (
+            kind
+            for _, kind in inspect.getmembers(module, inspect.isclass)
+            if issubclass(kind, base)
+            and getattr(getattr(kind, "Settings", kind), "defaults", {}).get("method") == name
         )
-        *_, found[name] = (one for one in own if isinstance(one, type) and issubclass(one, base))
     return found
 
 

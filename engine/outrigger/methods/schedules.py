@@ -1,4 +1,4 @@
-"""The shapes of schedules. Each is a function of the step, so none has state to save."""
+"""Learning rate, momentum and weight decay schedules: functions of the step, with no state."""
 
 import math
 from collections.abc import Mapping

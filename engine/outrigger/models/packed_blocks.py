@@ -1,4 +1,4 @@
-"""timm's ViT blocks over packed tokens: those of all crops, of any sizes, in one matrix.
+"""Sequence packing for timm's ViT blocks: the tokens of all crops in one matrix.
 
 Each norm, Linear and MLP is then called once a pass, and attention once for each size of crop.
 """

@@ -1,4 +1,4 @@
-"""Going on from a checkpoint, on any ranks and stage, but only with the same mathematics."""
+"""Resuming from a checkpoint, on any ranks and stage, but only with the same mathematics."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The conditions under which going on would only waste the hardware."""
+"""Stopping a run that has diverged or whose data is too damaged, to spare the hardware."""
 
 import math
 

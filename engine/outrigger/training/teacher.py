@@ -28,7 +28,7 @@ def freeze_teacher(network: Network, placement: Placement) -> None:
 class EmaTeacher:
     """An EMA of the student's parameters, with BatchNorm statistics of its own.
 
-    It is an fp32 average of the fp32 masters. In half precision its small steps would round to
+    It is an fp32 average of the fp32 masters. In fp16 or bf16 its small steps would round to
     nothing, and an average of the rounded weights would drift to their rounding.
     """
 

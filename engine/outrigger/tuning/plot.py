@@ -1,4 +1,4 @@
-"""The picture of a search: each trial's speed against its memory."""
+"""The plot of a search: each trial's throughput against its memory."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Who the ranks are, and what they say to each other. None of it carries a gradient."""
+"""The process group and its collectives: all-gather, all-reduce, broadcast. No gradients."""
 
 import json
 import time

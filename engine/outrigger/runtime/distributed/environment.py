@@ -1,4 +1,4 @@
-"""What a launcher tells a rank about its place in the job."""
+"""The environment variables in which a launcher gives the rank and the world size."""
 
 import os
 import re

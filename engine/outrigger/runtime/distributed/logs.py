@@ -1,4 +1,4 @@
-"""Where a rank's words go: ours to rank 0's terminal, and everyone's to the run's log file."""
+"""Logging: ours goes to rank 0's terminal, and every rank's to the run's log file."""
 
 import fcntl
 import io

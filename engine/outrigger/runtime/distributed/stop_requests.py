@@ -1,4 +1,4 @@
-"""The ways of asking a job to save and leave. One rank's wish is passed to all by the loop."""
+"""Requests to save and stop: signals, a STOP file, a time limit. The loop shares them."""
 
 import signal
 import time

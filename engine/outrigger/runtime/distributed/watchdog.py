@@ -1,4 +1,4 @@
-"""Ending a job that has stopped making progress."""
+"""A watchdog thread that ends a job that hangs."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""BatchNorm with fp32 statistics in every precision, taken over many ranks on CPU and GPU alike."""
+"""BatchNorm and SyncBN with fp32 statistics in every precision, on CPU and GPU alike."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -98,5 +98,5 @@ def keep_in_lockstep(network: Network, gathers_weights: bool) -> Callable[[], No
             n: m for n, m in layers.items() if isinstance(m, BatchNorm) or compiler.is_compiled(m)
         }
         norms = {name: unit for name, unit in units.items() if spans_ranks(unit)}
-        Lockstep(network, norms, "its BatchNorm needs that to span ranks, so use --no-sync-bn")
+        Lockstep(network, norms, "SyncBN needs that, so use --no-sync-bn")
     return lambda: None

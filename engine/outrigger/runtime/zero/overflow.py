@@ -1,4 +1,4 @@
-"""Looking for a gradient that is not finite, without launches or a wait for each tensor.
+"""Detecting gradient overflow without a kernel launch or a host wait for each tensor.
 
 Below stage 3, DeepSpeed asks each gradient in turn. It then takes their norm, and skips the step
 if that is not finite, which tells the same.

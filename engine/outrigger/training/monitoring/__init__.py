@@ -1,1 +1,1 @@
-"""What a run tells of itself: metrics, curves, health and the kNN score."""
+"""Monitoring a run: metrics, curves, collapse and the kNN score."""

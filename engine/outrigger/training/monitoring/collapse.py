@@ -1,4 +1,4 @@
-"""Telling when the embeddings no longer say anything about the images."""
+"""Detecting representation collapse, to a point or to a few dimensions."""
 
 import logging
 from collections import deque

@@ -19,14 +19,12 @@ from outrigger.training.monitoring.judging import NAMES, VIEWS, Score, judge
 from outrigger.training.monitoring.knn_monitor import MOST_ROWS, KnnMonitor
 from outrigger.training.monitoring.log_files import LogFile
 from outrigger.training.monitoring.reporting import Reporter
+from outrigger.training.monitoring.score_schedule import ScoreSchedule
 from outrigger.training.run_folder import KNN
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
 
-FIRST_LOOK, LOOKS_IN_A_RUN = 5, 10
-LONGEST_GAP = 1000
-"""In steps. View matching is scored at the first look, and at gaps that double up to this."""
 FEWEST_IMAGES = 8
 
 
@@ -48,8 +46,7 @@ class EncoderWatch:
             self.views = views if views.images >= FEWEST_IMAGES else None
         if self.knn or self.views:
             self.copy = EncoderCopy(method.student, self.settings.precision)
-        self._gap = min(max(FIRST_LOOK, self.last // LOOKS_IN_A_RUN), LONGEST_GAP)
-        self._first = min(FIRST_LOOK, math.ceil(self.last / 3))
+        self._schedule = ScoreSchedule(self.last)
         self._state: dict[str, Any] = {"start": {}, "fell_at": None}
         self._scores: dict[str, Score] = {}
         self._is_alarmed = False
@@ -60,7 +57,7 @@ class EncoderWatch:
         if self.views:
             rows["watch"] = (
                 f"view matching of {self.views.images} images against step 0, "
-                f"at least every {self._gap:,} steps"
+                f"at least every {self._schedule.gap:,} steps"
             )
         return rows
 
@@ -81,12 +78,7 @@ class EncoderWatch:
         return step == self.last or self._views_are_due(step) or self._knn_is_due(step)
 
     def _views_are_due(self, step: int) -> bool:
-        doubles = (
-            step < self._gap and step % self._first == 0 and (step // self._first).bit_count() == 1
-        )
-        return bool(self.views) and (
-            doubles or step % self._gap == 0 or self._knn_is_due(step) or step == self.last
-        )
+        return bool(self.views) and (step in self._schedule or self._knn_is_due(step))
 
     def _knn_is_due(self, step: int) -> bool:
         return bool(self.knn and self.knn.is_due(step))

@@ -1,4 +1,4 @@
-"""What a step leaves behind: a line of metrics.jsonl, TensorBoard's scalars, and progress."""
+"""Logging each step: a line of metrics.jsonl, TensorBoard's scalars, and progress."""
 
 import logging
 import math
@@ -28,7 +28,7 @@ from outrigger.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 RECENT_STEPS = 50
-"""Speed, waiting and the time left are averaged over so many steps."""
+"""Throughput, waiting and the time left are averaged over so many steps."""
 
 SHEET_SAMPLES = 8
 LEAST_GRACE = 1000
@@ -133,7 +133,7 @@ class Reporter(ExitStack):
     def _progress(self, record: StepRecord, epoch: int) -> str:
         seconds = sum(recent.seconds for recent in self.recent) / len(self.recent)
         waited = sum(recent.waited for recent in self.recent) / len(self.recent)
-        speed, chance = self.layout.effective / seconds, self.method.chance_loss()
+        throughput, chance = self.layout.effective / seconds, self.method.chance_loss()
         parts = [
             f"step {record.step}/{self.length.steps}",
             f"epoch {epoch}/{math.ceil(self.length.epochs)}",
@@ -142,7 +142,7 @@ class Reporter(ExitStack):
             *[f"{self.method.score_name} {record.score:.2f}"] * math.isfinite(record.score),
             *(f"{name.replace('_', ' ')} {x:.2f}" for name, x in record.view_metrics.items()),
             f"lr {record.rates.lr:.2e}",
-            f"{speed:.{0 if speed >= 10 else 2}f} images/s",
+            f"{throughput:.{0 if throughput >= 10 else 2}f} images/s",
             f"data wait {min(waited / seconds, 1.0):.0%}",
             f"ETA {timedelta(seconds=round(seconds * (self.steps.stop - record.step)))}",
         ]

@@ -1,4 +1,4 @@
-"""Noticing a rank that holds the others up, step after step.
+"""Detecting a straggler: a rank that holds the others up, step after step.
 
 Collectives make every rank's step equally long. But the slow rank reaches them last, and so is the
 one that waits in them least.

@@ -52,7 +52,7 @@ class Placement:
 
     @property
     def accumulates_half(self) -> bool:
-        """Whether there are gradients in half precision to add up, which needs an fp32 sum."""
+        """Whether there are gradients in fp16 or bf16 to accumulate, which needs an fp32 sum."""
         return self.precision != "fp32" and self.layout.micro_batches > 1
 
 
