@@ -48,7 +48,9 @@ def test_a_run_has_its_metrics_and_is_a_model_for_every_other_function(run, data
 
 
 def test_a_mistake_that_a_rank_finds_is_raised_with_its_words(run):
-    with pytest.raises(outrigger.UserError, match=r"--epochs was 1 and is now 2.*--allow-change"):
+    with pytest.raises(
+        outrigger.UserError, match=r": epochs was 1 and is now 2.*`allow_change='epochs'`"
+    ):
         outrigger.train(**run.config | {"epochs": 2, "resume": "auto"})
 
 
@@ -56,18 +58,27 @@ def test_a_mistake_that_a_rank_finds_is_raised_with_its_words(run):
     ("call", "message"),
     [
         (lambda: outrigger.train(data="d", output_dir="o", epoch=1), "did you mean epochs?"),
-        (lambda: outrigger.train(data="d", output_dir="o", lr=-1), "--lr is -1"),
+        (lambda: outrigger.train(data="d", output_dir="o", lr=-1), "^lr is -1"),
         (lambda: outrigger.train(data="d", output_dir="o", ranks=0), "ranks is 0"),
         (
             lambda: outrigger.train(data="d", output_dir="o", ranks=3, batch_size=4),
-            "does not divide",
+            "^batch_size=4 does not divide",
         ),
         (lambda: outrigger.train(config="mocov3"), "the shipped recipes are dinov2_continue"),
-        (lambda: outrigger.train("d"), "argument 1 must be given by its name"),
-        (lambda: outrigger.shard("a", "b", tiles=2), "tiles is not one of its arguments"),
-        (lambda: outrigger.shard("a", "b", compact=True), "no option of kind='folder'"),
+        (lambda: outrigger.train("d"), "outrigger.train: too many positional arguments"),
+        (lambda: outrigger.shard("a", "b", tiles=2), "argument 'tiles'; did you mean tile?"),
+        (
+            lambda: outrigger.shard("a", "b", compact=True),
+            "compact belongs to kind='masks', not 'folder'",
+        ),
         (lambda: outrigger.export("a", "b", format="tf"), "'timm', 'torchvision'"),
-        (lambda: outrigger.evaluate("a", "b", "c", protocol="grid"), "no protocol of knn"),
+        (lambda: outrigger.evaluate("a", "b", "c", protocol="grid"), "kind='linear' or 'dense'"),
+        (lambda: outrigger.evaluate("a", "b", "c", kind="kNN"), "one of knn, linear, dense"),
+        (lambda: outrigger.evaluate("a", "b"), "missing a required argument: 'val_data'"),
+        (lambda: outrigger.shard(None, "b"), "source is None"),
+        (lambda: outrigger.shard("a", "b", keep_empty=True), "^keep_empty is .*; add tile=SIZE$"),
+        (lambda: outrigger.load("a.pth", device="abacus"), "device 'abacus' cannot be used"),
+        (lambda: outrigger.embed(torch.nn.Identity(), "d"), "that outrigger.load returned"),
         (lambda: outrigger.load("a.pth"), "a.pth does not exist"),
     ],
 )
@@ -104,13 +115,16 @@ def test_a_shipped_recipe_is_found_by_its_name_anywhere(tmp_path, monkeypatch):
 
 def test_flags_are_checked_and_ranks_started_without_torch():
     code = """
-import sys, outrigger
+import contextlib, sys, outrigger
 from outrigger.runtime.launch import launcher
 launcher.launch = lambda *_: 0
 flags = ["train", "--data", "d", "--output-dir", "o", "--device", "cpu"]
 assert outrigger.main([*flags, "--epoch", "1"]) == outrigger.main([*flags, "--lr", "x"]) == 1
 assert {outrigger.main([name, "--x"]) for name in outrigger.cli.main.COMMANDS} == {1}
 assert outrigger.main(flags) == 0
+for command in outrigger.cli.main.COMMANDS:
+    with contextlib.suppress(SystemExit):
+        outrigger.main([command, "--help"])
 assert all(map(callable, (getattr(outrigger, name) for name in outrigger.__all__)))
 assert "torch" not in sys.modules
 import outrigger.export.writer

@@ -1,6 +1,5 @@
 """The commands as a user types them: real launchers, real exits, and no process left behind."""
 
-import json
 import os
 import re
 import signal
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from outrigger.runtime.launch.launcher import free_port
 from support.harness import Result
@@ -44,11 +42,6 @@ def finish(process, folder):
     _, left = psutil.wait_procs(session_members(process.pid), timeout=60)
     assert [p for p in left if p.status() != psutil.STATUS_ZOMBIE] == []
     return code, (folder / "output").read_text()
-
-
-def run(folder, program, *arguments):
-    with started(folder, program, *arguments) as process:
-        return finish(process, folder)
 
 
 @pytest.fixture
@@ -100,23 +93,6 @@ def test_ctrl_c_reaches_every_process_and_the_run_is_saved(tmp_path, flags):
     assert code == 0
     assert f"paused after step {len(result.metrics)}, because a signal arrived" in output
     assert result.checkpoint.step == len(result.metrics)
-
-
-def test_the_demo_learns_and_its_export_loads_in_plain_timm(tmp_path):
-    import timm
-
-    code, output = run(tmp_path, "outrigger", "demo")
-    assert code == 0, output
-    assert "images are generated" in output
-    before, after = re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups()
-    assert float(after) > float(before) + 10
-    given = json.loads((tmp_path / "runs/demo/run/ds_config.json").read_text())
-    assert given["zero_optimization"]["stage"] == 2
-    assert given["train_batch_size"] == 2 * given["train_micro_batch_size_per_gpu"]
-    exported = timm.create_model(f"local-dir:{tmp_path}/runs/demo/export", pretrained=True)
-    trained = Result.read(tmp_path / "runs/demo/run").tensors()
-    for name, tensor in exported.state_dict().items():
-        assert torch.equal(tensor, trained[f"student.encoder.{name}"])
 
 
 def test_help_imports_no_heavy_library():

@@ -33,7 +33,7 @@ COMMANDS = [
     "doctor --output-dir URL",
     "demo --output-dir URL",
     "export m URL",
-    "embed m d --output URL",
+    "embed m --data d --output URL",
     "visualize m URL",
 ]
 CALLS = [

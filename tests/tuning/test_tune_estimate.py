@@ -180,7 +180,7 @@ def test_the_command_shows_no_credentials(estimate):
     ("flags", "message"),
     [
         ("--memory 16", "give a unit"),
-        ("--time-budget soon", "'soon' is not a time"),
+        ("--time-budget soon", "'soon', but it should be seconds, or a time"),
         ("--output runs/a", "should name a .json file"),
         ("--ds-config own.json --output own.json", "would replace the --ds-config"),
         ("--ranks 3 -b 64", "64 does not divide among 3 ranks"),

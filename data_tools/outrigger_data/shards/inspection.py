@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 
@@ -17,11 +15,17 @@ from outrigger_data.errors import TooDeep
 from outrigger_data.images import decoding
 from outrigger_data.process_pool import ordered_map
 from outrigger_data.progress import Observer
-from outrigger_data.shards.index import NO_LABEL
 from outrigger_data.shards.shard_sets import ForeignShard, ShardSet, Tar, open_tar
-from outrigger_data.shards.tar_members import OverLimit, read_field, read_json_field, walk
-from outrigger_data.storage.retrying import BAD_GZIP, read_all, retried
+from outrigger_data.shards.tar_members import (
+    OverLimit,
+    check_image,
+    read_field,
+    read_json_field,
+    walk,
+)
+from outrigger_data.storage.retrying import read_all, retried
 from outrigger_data.storage.stores import Missing
+from outrigger_data.storage.tar_streams import BAD_GZIP
 from outrigger_data.thread_pool import Threads
 
 
@@ -30,6 +34,8 @@ class Findings:
     labels: Counter[int] = field(default_factory=Counter)
     """How many samples have each label, `NO_LABEL` among them."""
     problems: list[str] = field(default_factory=list)
+    sound_shards: list[Tar] = field(default_factory=list)
+    """Those of our own writing that were verified, and had no problem."""
 
 
 def inspect(
@@ -43,6 +49,7 @@ def inspect(
         for found in (observer or Observer()).track(results, len(data.tars), "checking shards"):
             findings.labels.update(found.labels)
             findings.problems += found.problems
+            findings.sound_shards += found.sound_shards
     return findings
 
 
@@ -55,7 +62,7 @@ def _check_shard(verify: bool, tar: Tar) -> Findings:
             return Findings(problems=[f"{shard.offsets}: differs from the table that was written"])
         table = np.load(io.BytesIO(stored), allow_pickle=False)
         found.labels.update(table["label"].tolist())
-        size = retried(tar.file, tar.file.look).size
+        size = retried(tar.file, tar.file.stat).size
         if len(table) != shard.samples:
             found.problems.append(
                 f"{name}: has {len(table):,} samples, and the index says {shard.samples:,}"
@@ -63,10 +70,12 @@ def _check_shard(verify: bool, tar: Tar) -> Findings:
         if size not in (None, shard.bytes):
             found.problems.append(f"{name}: has {size:,} bytes, and the index says {shard.bytes:,}")
         elif verify:
+            is_foreign = isinstance(shard, ForeignShard)
             with open_tar(tar) as members:
-                walk = _check_images if isinstance(shard, ForeignShard) else _check_samples
-                for problem in walk(members, table):
+                for problem in (_check_images if is_foreign else _check_members)(members, table):
                     found.problems.append(f"{name}: {problem}")
+            if not (is_foreign or found.problems):
+                found.sound_shards.append(tar)
     except Missing as error:
         found.problems.append(f"No such file: {error}")
     except (OverLimit, TooDeep) as error:
@@ -88,43 +97,36 @@ def _check_images(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
         if (offset := int(row["offset"][side])) != held[0]:  # hard links share their bytes
             tar.fileobj.seek(offset)
             held = offset, tar.fileobj.read(int(row["size"][side]))
-        try:
-            if zlib.crc32(held[1]) != row["crc32"][side]:
-                raise decoding.UnreadableImage("differs from the bytes that were indexed")
-            shape = decoding.decode(held[1]).shape
-            if shapes.setdefault(number, shape) != shape:
-                raise decoding.UnreadableImage("its two images differ in size")
-        except decoding.UnreadableImage as error:
-            yield f"sample {row['key'].decode()}: {error}"
+        if fault := _fault(held[1], row["crc32"][side], number, shapes):
+            yield f"sample {row['key'].decode()}: {fault}"
 
 
-def _check_samples(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
-    """Walk the tar as stock webdataset does, and compare it with what training's table says."""
-    samples = groupby(walk(tar), key=lambda member: member.name.partition(".")[0])
-    for row in table:
-        key, members = next(samples, (None, iter(())))
-        if key != row["key"].decode():
-            yield f"damaged tar: no header for sample {row['key'].decode()}"
-            return
-        fields, at = dict[str, Any](), {}
-        for member in members:
-            name = member.name.partition(".")[2]
-            read = read_json_field if name == "json" else read_field
-            fields[name] = at[member.offset_data] = read(member, tar)
-        try:
-            source = fields["json"]["source"]
-            label = int(fields.get("cls", NO_LABEL))
-        except (KeyError, ValueError, TypeError):
-            yield f"sample {key}: its json or cls field is damaged"
-            continue
-        encoded = [at.get(offset, b"") for offset in row["offset"].tolist()]
-        if label != row["label"]:
-            yield f"sample {key} ({source}): has label {label}, and its table says {row['label']}"
-        elif list(map(zlib.crc32, encoded)) != row["crc32"].tolist():
-            yield f"sample {key} ({source}): differs from the bytes that were written"
+def _check_members(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
+    """Hold each header of our own tar to the limits, and find the images where training would."""
+    unseen = {int(offset): place for place, offset in np.ndenumerate(table["offset"])}
+    shapes, faults, sources = dict[int, tuple[int, ...]](), dict[str, str](), {}
+    for member in walk(tar):
+        if place := unseen.pop(member.offset_data, None):
+            number, data = place[0], read_field(member, tar)
+            if fault := _fault(data, table["crc32"][place], number, shapes):
+                faults.setdefault(table["key"][number].decode(), fault)
+        elif member.name.endswith(".json"):
+            if isinstance(about := read_json_field(member, tar), dict):
+                sources[member.name.removesuffix(".json")] = f" ({about.get('source')})"
         else:
-            try:
-                if len({decoding.decode(data).shape for data in encoded}) > 1:
-                    yield f"sample {key} ({source}): its two images differ in size"
-            except decoding.UnreadableImage as error:
-                yield f"sample {key} ({source}): {error}"
+            check_image(member)
+    for key, fault in faults.items():
+        yield f"sample {key}{sources.get(key, '')}: {fault}"
+    if unseen:
+        yield f"damaged tar: no header for sample {table['key'][min(unseen.values())[0]].decode()}"
+
+
+def _fault(data: bytes, crc32: int, sample: int, shapes: dict[int, tuple[int, ...]]) -> str | None:
+    """`shapes` has that of each sample's first image."""
+    if zlib.crc32(data) != crc32:
+        return "differs from the bytes that were indexed"
+    try:
+        shape = decoding.decode(data).shape
+    except decoding.UnreadableImage as error:
+        return str(error)
+    return None if shapes.setdefault(sample, shape) == shape else "its two images differ in size"

@@ -3,17 +3,15 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outrigger.api.models import load_encoder
 from outrigger_data.errors import UserError, some
 from outrigger_data.shards.shard_sets import warn_of_mismatches
-from outrigger_data.storage.access import Access
 from outrigger_data.storage.redaction import without_secrets
 
 if TYPE_CHECKING:  # the process that starts the ranks needs no torch
+    from outrigger.api.evaluating import Encoding
     from outrigger.evaluation.frozen_encoder import FrozenEncoder
 
 log = logging.getLogger(__name__)
@@ -21,59 +19,45 @@ log = logging.getLogger(__name__)
 EXAMPLES = 8
 
 
-@dataclass(frozen=True)
-class Encoding:
-    model: str
-    options: Any
-    """Those of `EncodingOptions` that were given."""
+def load_frozen(
+    options: "Encoding", batch_size: int, crop_pct: float | None
+) -> tuple["FrozenEncoder", dict[str, Any]]:
+    """Return MODEL on this rank's device, and the facts that decide its features.
 
-    @property
-    def batch_size(self) -> int:
-        return self.options.get("batch_size", 256)
+    Without a `crop_pct`, it is for the patch features of whole images.
+    """
+    from outrigger.checkpoint.format import reading_together
+    from outrigger.evaluation.frozen_encoder import FrozenEncoder
+    from outrigger.models.network import Network
+    from outrigger.runtime.distributed import collectives
+    from outrigger.runtime.launch import job
+    from outrigger.runtime.layers.mixed_precision import (
+        DTYPES,
+        inference_precision,
+        prepare_for_inference,
+    )
 
-    @property
-    def crop_pct(self) -> float:
-        return self.options.get("crop_pct", 0.875)
-
-    @property
-    def access(self) -> Access:
-        return Access(*map(self.options.get, ("image_key", "cache_dir", "cache_size")))
-
-    def load(self, batch_size: int, dense: bool = False) -> tuple["FrozenEncoder", dict[str, Any]]:
-        """Return MODEL on this rank's device, and the facts that decide its features."""
-        from outrigger.checkpoint.format import reading_together
-        from outrigger.evaluation.frozen_encoder import FrozenEncoder
-        from outrigger.models.network import Network
-        from outrigger.runtime.distributed import collectives
-        from outrigger.runtime.launch import job
-        from outrigger.runtime.layers.mixed_precision import (
-            DTYPES,
-            inference_precision,
-            prepare_for_inference,
-        )
-
-        with reading_together(collectives.all_gather_objects):
-            encoder = load_encoder(self.model, self.options)
-        network = Network(encoder).eval().requires_grad_(False)
-        if dense:
-            network.backbone.map_width(encoder.spec)
-        precision = inference_precision(self.options.get("precision", "fp32"), collectives.device())
-        prepare_for_inference(network, DTYPES[precision])
-        if (workers := self.options.get("workers")) is None:
-            workers = job.default_workers()
-        about = {
-            "model": without_secrets(self.model),
-            "arch": encoder.spec.arch,
-            "teacher": encoder.is_teacher,
-            "output_stride": encoder.spec.output_stride,
-            "cropsize": encoder.spec.cropsize,
-            "mean": list(encoder.spec.mean),
-            "std": list(encoder.spec.std),
-            **({"best": True} if self.options.get("best") else {}),
-            "crop_pct": self.crop_pct,
-            "precision": precision,
-        }
-        return FrozenEncoder(network, self.crop_pct, batch_size, workers), about
+    with reading_together(collectives.all_gather_objects):
+        encoder = options.load()
+    network = Network(encoder).eval().requires_grad_(False)
+    if not crop_pct:
+        network.backbone.map_width(encoder.spec)
+    precision = inference_precision(options.precision, collectives.device())
+    prepare_for_inference(network, DTYPES[precision])
+    workers = job.default_workers() if options.workers is None else options.workers
+    about = {
+        "model": options.name,
+        "arch": encoder.spec.arch,
+        "teacher": encoder.is_teacher,
+        "output_stride": encoder.spec.output_stride,
+        "cropsize": encoder.spec.cropsize,
+        "mean": list(encoder.spec.mean),
+        "std": list(encoder.spec.std),
+        **({"best": True} if options.best else {}),
+        **({"crop_pct": crop_pct} if crop_pct else {}),
+        "precision": precision,
+    }
+    return FrozenEncoder(network, crop_pct or 1.0, batch_size, workers), about
 
 
 def naming_the_batch_size(work: Callable[[], Any]) -> Any:
@@ -92,49 +76,43 @@ def naming_the_batch_size(work: Callable[[], Any]) -> Any:
         raise
 
 
-def classify(
-    encoding: Encoding,
-    train_data: list[str],
-    val_data: list[str],
-    protocol: str | None,
-    epochs: int | None,
-    rates: list[float],
-) -> dict[str, Any]:
-    """By a linear probe's `protocol`, or without one by kNN."""
+def classify(options: Any) -> dict[str, Any]:
+    """`options` are `Knn` or `Linear`."""
     from outrigger.evaluation import augmented_probe, knn, linear_probe
     from outrigger.evaluation.frozen_encoder import open_data
     from outrigger.evaluation.labels import match_classes, warn_of_overlap
     from outrigger.runtime.distributed import collectives
 
-    train = open_data(train_data, encoding.access, encoding.batch_size, shuffled=protocol == "seed")
-    val = open_data(val_data, encoding.access, encoding.batch_size)
+    protocol = getattr(options, "protocol", None)
+    train = open_data(
+        options.train_data, options.access, options.batch_size, shuffled=protocol == "seed"
+    )
+    val = open_data(options.val_data, options.access, options.batch_size)
     classes = match_classes(train, val)
     warn_of_overlap(train, val)
     sharers = collectives.world_size() if protocol == "seed" else 1
-    encoder, about = encoding.load(math.ceil(encoding.batch_size / sharers))
+    encoder, about = load_frozen(options, math.ceil(options.batch_size / sharers), options.crop_pct)
     queries = encoder.embed(val)
 
     details: dict[str, Any] = {}
     if protocol == "seed":
-        lr, epochs = (
-            rates[0] if rates else augmented_probe.RATE,
-            epochs or augmented_probe.EPOCHS,
-        )
+        lr = options.lr[0] if options.lr else augmented_probe.RATE
+        epochs = options.epochs or augmented_probe.EPOCHS
         accuracy, corrupt = augmented_probe.seed_probe(
-            encoder, train, queries, lr, epochs, encoding.batch_size
+            encoder, train, queries, lr, epochs, options.batch_size
         )
         details = {
             "protocol": protocol,
             "epochs": epochs,
             "lr": lr,
-            "batch_size": encoding.batch_size,
+            "batch_size": options.batch_size,
         }
     else:
         bank = encoder.embed(train)
         corrupt = bank.corrupt
         if protocol == "grid":
-            epochs = epochs or linear_probe.EPOCHS
-            grid = linear_probe.grid_probe(bank, queries, rates, epochs)
+            epochs = options.epochs or linear_probe.EPOCHS
+            grid = linear_probe.grid_probe(bank, queries, options.lr or [], epochs)
             accuracy = grid.accuracy
             trials = [{"lr": lr, "held_out_top1": top1} for lr, top1 in grid.held_out_top1.items()]
             details = {"protocol": protocol, "epochs": epochs, "lr": grid.lr, "grid": trials}
@@ -154,13 +132,8 @@ def classify(
     }
 
 
-def segment(
-    encoding: Encoding,
-    train_data: list[str],
-    val_data: list[str],
-    protocol: str | None,
-    sheet: Path | None,
-) -> dict[str, Any]:
+def segment(options: Any) -> dict[str, Any]:
+    """`options` are `Dense`."""
     from outrigger.data import preview
     from outrigger.evaluation import dense
     from outrigger.evaluation.frozen_encoder import open_data
@@ -168,14 +141,15 @@ def segment(
     from outrigger.evaluation.patch_features import PatchEncoder
     from outrigger.runtime.distributed import collectives
 
+    protocol, sheet = options.protocol, options.preview
     if sheet:
         preview.check_file(sheet)
-    train = open_data(train_data, encoding.access, encoding.batch_size)
-    val = open_data(val_data, encoding.access, encoding.batch_size)
+    train = open_data(options.train_data, options.access, options.batch_size)
+    val = open_data(options.val_data, options.access, options.batch_size)
     classes = match_mask_classes(train, val)
     warn_of_overlap(train, val)
     warn_of_mismatches([*train.sets, *val.sets])
-    frozen, about = encoding.load(encoding.batch_size, dense=True)
+    frozen, about = load_frozen(options, options.batch_size, None)
     encoder = PatchEncoder(frozen.network, classes, frozen.batch_size, frozen.workers)
     bank = encoder.bank(train, range(len(train)))
     classify = (dense.linear_probe if protocol == "linear" else dense.nearest_neighbours)(bank)
@@ -188,7 +162,6 @@ def segment(
         width, height = (max(row[0].size[axis] for row in scores.examples) for axis in (0, 1))
         titles = "image", "truth", "prediction"
         preview.write_sheet(sheet, titles, scores.examples, (width, height), classes)
-    del about["crop_pct"]
     return {
         "evaluation": "dense",
         "protocol": protocol,
@@ -205,16 +178,17 @@ def segment(
     }
 
 
-def embed(encoding: Encoding, sources: list[str], file: Path, overwrite: bool) -> dict[str, int]:
+def embed(options: Any, file: Path) -> dict[str, int]:
+    """`options` are `EmbedOptions`."""
     from outrigger.evaluation.embeddings import check_output, write_embeddings
     from outrigger.evaluation.frozen_encoder import open_data
     from outrigger.evaluation.labels import check_single_images
 
-    check_output(file, overwrite)
-    data = open_data(sources, encoding.access, encoding.batch_size)
+    check_output(file, options.overwrite)
+    data = open_data(options.data, options.access, options.batch_size)
     check_single_images(data, "--data")
-    encoder, about = encoding.load(encoding.batch_size)
-    about["data"] = [without_secrets(source) for source in sources]
-    features = write_embeddings(encoder, data, file, overwrite, about)
+    encoder, about = load_frozen(options, options.batch_size, options.crop_pct)
+    about["data"] = [without_secrets(source) for source in options.data]
+    features = write_embeddings(encoder, data, file, options.overwrite, about)
     samples, width = len(data) - features.corrupt, features.values.shape[1]
     return {"samples": samples, "width": width, "corrupt": features.corrupt}

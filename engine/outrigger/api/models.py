@@ -1,80 +1,221 @@
-"""`outrigger.load` and `outrigger.export`."""
+"""`outrigger.load` and `outrigger.export`, and the options that choose a model."""
 
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field
-from typing_extensions import TypedDict
+from pydantic import BeforeValidator, Field
 
-from outrigger.api.arguments import AnyPath, Name, checked
+from outrigger.api.python_functions import takes
 from outrigger.checkpoint.best import best_checkpoint
-from outrigger.settings.value_types import Deviation, Mean
-from outrigger_data.limits import LARGEST_CROP
+from outrigger.settings import value_types
+from outrigger.settings.fields import SettingsGroup, setting
+from outrigger.settings.value_types import AnyPath, CropSize, FromDigits, Name
+from outrigger_data.errors import UserError
+from outrigger_data.storage.redaction import without_secrets
 
-if TYPE_CHECKING:
-    from torch.nn import Module
+_ORIGIN = "outrigger_config"
+"""The attribute in which a loaded module has what an export's config says of it."""
 
+
+def _name_or_module(model: Any) -> Any:
+    if isinstance(model, str | os.PathLike):
+        return os.fsdecode(model)
+    if _ORIGIN not in getattr(model, "__dict__", ()):
+        raise UserError(
+            f"model is a {type(model).__name__}; give a path, a timm or hub name, or the module "
+            "that outrigger.load returned, without a wrapper"
+        )
+    return model
+
+
+if TYPE_CHECKING:  # torch is imported only when it is needed
+    import torch
+
+    from outrigger.evaluation.preprocessing import Preprocessing
     from outrigger.models.encoders import Encoder
+
+    class Module(torch.nn.Module):
+        preprocess: Preprocessing
+        pretrained_cfg: dict[str, Any]
+
+    Model = Name | torch.nn.Module
+    Device = str | torch.device
+    Mean = float | Sequence[float]
+    Deviation = Mean
 else:
-    Module = object  # pydantic reads the annotations, and torch is imported only when it is needed
+    Model = Annotated[Any, BeforeValidator(_name_or_module)]
+    Device = Annotated[str, BeforeValidator(str)]
+    Mean, Deviation = value_types.Mean, value_types.Deviation
 
-Format = Literal["timm", "torchvision", "transformers", "onnx"]
 
-
-class ModelOptions(TypedDict, total=False):
+class ModelOverrides(SettingsGroup):
     """What a model's own files may not say, or what to change about it."""
 
-    best: bool
-    teacher: bool | None
-    arch: str | None
-    output_stride: Literal[8, 16, 32] | None
-    cropsize: Annotated[int, Field(ge=1, le=LARGEST_CROP)] | None
-    mean: Mean | None
-    std: Deviation | None
+    help_heading = "the model"
+
+    best: bool = setting("a run's checkpoint with the best validation score, not its latest", False)
+    teacher: bool | None = setting(
+        "a run's EMA teacher, or its student (default: the one that its method is run for)", None
+    )
+    arch: str | None = setting(
+        "the architecture, where a file's keys do not show it", None, also=("-a",)
+    )
+    output_stride: Annotated[Literal[8, 16, 32], FromDigits] | None = setting(
+        "the dilation of a ResNet (default: the run's, or that in a file's saved arguments; "
+        "else 32)",
+        None,
+    )
+    cropsize: CropSize | None = setting(
+        "the input resolution (default: the model's own)", None, metavar="PX"
+    )
+    mean: Mean | None = setting(
+        "the mean that inputs are normalised by, from 0 to 1: one value, or R G B "
+        "(default: the model's own)",
+        None,
+        several="X",
+    )
+    std: Deviation | None = setting(
+        "the standard deviation that goes with --mean", None, several="X"
+    )
 
 
-@checked
-def load(model: Name, **options: Unpack[ModelOptions]) -> Module:
-    """Return the encoder in eval mode: from normalised `(batch, 3, H, W)` to pooled features.
+class ModelOptions(ModelOverrides):
+    model: Model = Field(
+        description="a run folder, checkpoint, export, weight file, or a timm or hub name",
+        kw_only=False,
+    )
+    _module_name: str | None = None
 
-    Its `pretrained_cfg` has the `mean`, `std` and `input_size`, as in timm.
+    @property
+    def name(self) -> str:
+        """For results and messages."""
+        return self._module_name or without_secrets(str(self.model))
+
+    @property
+    def source(self) -> str:
+        """Where the weights are."""
+        return best_checkpoint(str(self.model)) if self.best else str(self.model)
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in _OVERRIDES}
+
+    def load(self, any_size: bool = False) -> "Encoder":
+        from outrigger.models.pretrained.loading import load_model
+
+        return load_model(self.source, any_size=any_size, **self.overrides)
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Self]:
+        """Give these options with a module replaced by a temporary export of its present weights.
+
+        So every rank can load it as it does any other model, and the module is left as it is.
+        """
+        if isinstance(module := self.model, str | os.PathLike):
+            yield self
+            return
+        from outrigger.export.snapshot import write_snapshot
+
+        with tempfile.TemporaryDirectory(prefix="outrigger-") as folder:
+            write_snapshot(module, vars(module)[_ORIGIN], Path(folder))
+            stored = self.model_copy(update={"model": folder})
+            stored._module_name = f"a {type(module).__name__} module"
+            try:
+                yield stored
+            except UserError as error:
+                raise UserError(str(error).replace(folder, "the module")) from None
+
+
+_OVERRIDES = ModelOverrides.model_fields.keys() - {"best"}
+
+
+class LoadOptions(ModelOptions):
+    device: Device = setting(
+        "where to put it: any of PyTorch's devices, or 'auto' for a GPU if there is one", "cpu"
+    )
+
+
+class ExportOptions(ModelOptions):
+    """Write an encoder, without its heads, so that it loads with no Outrigger.
+
+    outrigger export runs/a exported/
+    outrigger export runs/a model.onnx
     """
+
+    out: AnyPath = Field(
+        description="a new folder, FILE.onnx, or FILE.pth for torchvision", kw_only=False
+    )
+    format: Literal["timm", "torchvision", "transformers", "onnx"] | None = setting(
+        "the library that will load it (default: by the suffix, else timm)", None
+    )
+    feature_maps: bool = setting("onnx: also output the last feature map", False)
+    overwrite: bool = setting("replace an earlier export", False)
+
+
+@takes(LoadOptions)
+def load(options: LoadOptions) -> "Module":
+    """Return an encoder as an `nn.Module` in eval mode: from `(batch, 3, H, W)` to pooled features.
+
+        encoder = outrigger.load("runs/a")
+        features = encoder(encoder.preprocess("cat.jpg")[None])
+
+    Its `preprocess` does to an image what `shard` and then `embed` do. Its `pretrained_cfg` has the
+    `mean`, `std` and `input_size`, as in timm. `evaluate`, `embed` and `export` take the module,
+    with whatever weights it has by then.
+    """
+    from outrigger.evaluation.preprocessing import Preprocessing
+    from outrigger.export.snapshot import snapshot_config
     from outrigger.export.writer import input_config
 
-    encoder = load_encoder(str(model), options, any_size=True)
-    known = vars(encoder.module).get("pretrained_cfg", {})
-    vars(encoder.module)["pretrained_cfg"] = known | input_config(encoder.spec)
-    return encoder.module
+    device = _usable_device(str(options.device))
+    with options.on_disk() as stored:
+        encoder = stored.load(any_size=True)
+    module: Any = encoder.module.to(device)
+    inputs = input_config(encoder.spec)
+    module.pretrained_cfg = vars(module).get("pretrained_cfg", {}) | inputs
+    module.preprocess = Preprocessing(encoder.spec, inputs["crop_pct"])
+    setattr(module, _ORIGIN, snapshot_config(encoder))
+    return module
 
 
-@checked
-def export(
-    model: Name,
-    out: AnyPath,
-    *,
-    format: Format | None = None,
-    feature_maps: bool = False,
-    overwrite: bool = False,
-    **options: Unpack[ModelOptions],
-) -> Path:
-    """Do as `outrigger export`, and return `out`. Without `format`, its suffix chooses."""
-    from outrigger.export.writer import export as write
+def _usable_device(asked: str) -> "torch.device":
+    import torch
 
-    source = best_checkpoint(str(model)) if options.pop("best", False) else str(model)
-    how = {"format": format, "feature_maps": feature_maps, "overwrite": overwrite}
-    return write(source, Path(out), **how, **options)  # type: ignore[arg-type, misc]
+    from outrigger.models.encoders import first_line
+    from outrigger.runtime.distributed import devices
+
+    if (name := asked.strip().lower()) in ("auto", "cuda", "gpu"):
+        name = devices.GPU if devices.count_gpus("auto" if name == "auto" else "cuda") else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:  # by how PyTorch was built
+        raise UserError(f"device {asked!r} cannot be used ({first_line(error)})") from None
 
 
-def load_encoder(model: str, options: ModelOptions, any_size: bool = False) -> "Encoder":
-    from outrigger.models.pretrained.loading import load_model
+@takes(ExportOptions)
+def export(options: ExportOptions) -> Path:
+    """Write an encoder for timm, torchvision, transformers or ONNX, and return `out`.
 
-    return load_model(
-        best_checkpoint(model) if options.get("best") else model,
-        arch=options.get("arch"),
-        output_stride=options.get("output_stride"),
-        cropsize=options.get("cropsize"),
-        teacher=options.get("teacher"),
-        mean=options.get("mean"),
-        std=options.get("std"),
-        any_size=any_size,
+        outrigger.export("runs/a", "model.onnx")
+
+    `model` may be a module that `load` returned.
+    """
+    with options.on_disk() as stored:
+        return write_export(stored)
+
+
+def write_export(options: ExportOptions) -> Path:
+    from outrigger.export import writer
+
+    return writer.export(
+        options.source,
+        Path(options.out),
+        format=options.format,
+        feature_maps=options.feature_maps,
+        overwrite=options.overwrite,
+        **options.overrides,
     )

@@ -1,70 +1,240 @@
-"""`outrigger.shard`: images of any source to WebDataset shards."""
+"""`outrigger.shard`: images of any source to WebDataset shards.
 
-from collections.abc import Sequence
+A source is a class here, named in the bases of `AnySource`. Its fields are its flags and its Python
+keywords, and reach its converter as keywords. Its docstring opens its help.
+"""
+
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Unpack
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ByteSize, Field
-from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12
+from pydantic import BeforeValidator, Field
 
-from outrigger.api.arguments import AnyPath, Count, Workers, checked
+from outrigger.api.python_functions import takes
+from outrigger.settings.fields import SettingsGroup, setting
+from outrigger.settings.scaling import ScalingSettings
+from outrigger.settings.value_types import (
+    AnyPath,
+    AnySize,
+    Column,
+    Count,
+    CropSize,
+    OneOrMore,
+    Seed,
+    Share,
+    Workers,
+)
+from outrigger_data.convert import folder, pairs, parquet, segmentation, tsv
+from outrigger_data.convert.given_scaling import given_scaling
+from outrigger_data.convert.mask_survey import NAME_FILES, MaskSource
+from outrigger_data.convert.mask_values import VOID, Orientation
+from outrigger_data.convert.masks import MIN_AREA, shard_masks
+from outrigger_data.convert.pipeline import Summary
+from outrigger_data.convert.segmentation_layouts import LAYOUTS
+from outrigger_data.convert.tiling import Tiling
 from outrigger_data.errors import UserError
-
-Kind = Literal["folder", "parquet", "tsv", "segmentation", "masks", "pairs"]
-Column = Annotated[str, Field(coerce_numbers_to_str=True)]
-
-
-class ShardOptions(TypedDict, total=False):
-    """The flags of `outrigger shard`, with underscores."""
-
-    max_samples: Count
-    max_size: Annotated[ByteSize, Field(ge=10_240)] | Annotated[int, Field(ge=10_240)]
-    resize: Count | None
-    seed: Annotated[int, Field(ge=0, lt=2**32)]
-    workers: Workers
-    overwrite: bool
-    strict: bool
-    val_share: Annotated[float, Field(gt=0, lt=1)] | None
-    val_out: AnyPath | None
-    bands: tuple[Count, Count, Count] | None
-    range: tuple[float, float] | None
-    range_from: AnyPath | None
-    nodata: float | None
-    tile: Count | None
-    keep_empty: bool
-    labels: bool | Literal["auto", "integer", "text", "none"]
-    label_table: AnyPath | None
-    label_level: Count | None
-    na_values: Sequence[Column] | None
-    image_column: Column | None
-    label_column: Column | None
-    split: str | None
-    layout: str | None
-    aug: bool
-    images: AnyPath | None
-    masks: AnyPath | None
-    ignore: Sequence[int | str] | None
-    classes: AnyPath | None
-    mask_orientation: Literal["upright", "stored"] | None
-    min_area: Annotated[float, Field(ge=0, lt=1)]
-    compact: bool
-    dataset: Sequence[Literal["voc", "coco", "ade", "city"]]
+from outrigger_data.images.label_maps import format_value, parse_value
+from outrigger_data.progress import Observer
+from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES
+from outrigger_data.terminal import TerminalObserver
 
 
-_SHARED = "max_samples max_size resize seed workers overwrite strict val_share val_out "
-_SHARED += "bands range range_from nodata"
-_TABLE = "tile keep_empty labels image_column label_column na_values"
-_MASKS = "split layout aug images masks ignore classes mask_orientation"
-_OWN = {
-    "folder": f"{_TABLE} split label_table label_level",
-    "parquet": f"{_TABLE} split",
-    "tsv": _TABLE,
-    "segmentation": f"{_MASKS} tile keep_empty",
-    "masks": f"{_MASKS} min_area compact",
-    "pairs": "dataset",
-}
+def _mask_value(typed: object) -> int:
+    try:
+        return parse_value(str(typed))
+    except ValueError:
+        raise ValueError(
+            "it is neither a number nor a colour such as '#804080' or 128,64,128; on the command "
+            "line, put spaces between several, and OUT before the flag"
+        ) from None
+
+
+MaskValues = Annotated[list[Annotated[int | str, BeforeValidator(_mask_value)]], OneOrMore]
+_IGNORE: dict[str, Any] = {"default": None, "several": "VALUE", "bare": ()}
+_VALUES = "mask values or colours ('#804080', 128,64,128)"
+_VOID = f"negative values, and {' '.join(map(format_value, VOID))} where void"
+_COLUMN = "column, by title or by number from 1 (default: the one that fits)"
+
+
+class Writing(SettingsGroup):
+    help_heading = "shards"
+
+    max_samples: Count = setting("the most samples in a shard", MAX_SAMPLES)
+    max_size: AnySize = setting(
+        "the largest shard, such as 500MB (default: 1GB)", MAX_BYTES, metavar="SIZE"
+    )
+    resize: Count | None = setting(
+        "shrink images whose short side is longer than this (default: keep the bytes)",
+        None,
+        metavar="PX",
+    )
+    seed: Seed = setting("seeds the shuffle", 0)
+    workers: Workers = setting("processes that read and decode", 0, also=("-j",))
+    overwrite: bool = setting("replace a data set that is already there", False)
+    strict: bool = setting("stop at an input that would be skipped", False)
+    val_share: Share | None = setting(
+        "hold out this share of each class for validation, such as 0.1", None, gt=0
+    )
+    val_out: AnyPath | None = setting("the folder for the validation shards", None, metavar="DIR")
+
+
+class Source(ScalingSettings, Writing):
+    convert: ClassVar[Callable[..., Summary]]
+
+    source: AnyPath = Field(description="the images' folder or file", kw_only=False)
+    out: AnyPath = Field(description="the folder for the shards", kw_only=False)
+    progress: bool = True
+
+
+class Tiles(SettingsGroup):
+    tile: CropSize | None = setting("cut each image into square tiles", None, metavar="SIZE")
+    keep_empty: bool = setting("keep tiles of one flat colour", False)
+
+
+class Split(SettingsGroup):
+    split: str | None = setting(
+        "the split to read, such as val or test, or `all` (default: train)", None, metavar="NAME"
+    )
+
+
+class Columns(SettingsGroup):
+    image_column: Column | None = setting(f"the images' {_COLUMN}", None)
+    label_column: Column | None = setting(f"the labels' {_COLUMN}", None)
+    na_values: Annotated[list[str], OneOrMore] | None = setting(
+        "the labels that mean no label (default: N/A, NaN, null, -1 and their like)",
+        None,
+        several="LABEL",
+        bare=(),
+    )
+
+
+class WithMasks(Split, Source):
+    source: AnyPath | None = Field(  # type: ignore[assignment]
+        description="the data set's folder; none with --images and --masks", kw_only=False
+    )
+    layout: Literal[tuple(LAYOUTS)] | None = setting(  # type: ignore[valid-type]
+        "the data set's folder structure (default: the one that fits)", None
+    )
+    aug: bool = setting("voc: use SegmentationClassAug", False)
+    images: AnyPath | None = setting("a folder of photos, in place of SOURCE", None, metavar="DIR")
+    masks: AnyPath | None = setting(
+        "their masks, named like a0.png or a0_mask.png", None, metavar="DIR"
+    )
+    classes: AnyPath | None = setting(
+        "a class on each line: `road`, `3 road` or `128 64 128 road` "
+        f"(default: SOURCE's {' or '.join(NAME_FILES)})",
+        None,
+        metavar="FILE",
+    )
+    mask_orientation: Orientation | None = setting(
+        "whether masks were drawn after or before the photo's EXIF rotation, where their size "
+        "fits both (default: as the other masks show)",
+        None,
+    )
+
+
+class Folder(Columns, Tiles, Split, Source):
+    """Shard a folder of images, a zip of one, or a list of paths.
+
+    outrigger shard folder images/train shards/train
+    """
+
+    convert = staticmethod(folder.shard_folder)
+
+    labels: bool = setting("take an image's folder, or a list's label column, as its class", True)
+    label_level: Count | None = setting(
+        "which folder of an image's path is its class, counted from 1 below SOURCE "
+        "(default: the first that is not a split)",
+        None,
+    )
+    label_table: AnyPath | None = setting("a CSV or TSV file that gives each image its class", None)
+
+
+class Parquet(Columns, Tiles, Split, Source):
+    """Shard a Parquet file, or a folder of them, as the Hugging Face hub stores images.
+
+    outrigger shard parquet cifar10 shards/cifar10
+    """
+
+    convert = staticmethod(parquet.shard_parquet)
+
+    labels: bool = setting("keep the labels", True)
+
+
+class Tsv(Columns, Tiles, Source):
+    """Shard a TSV file with rows of key, label and base64 image.
+
+    outrigger shard tsv train.tsv shards/train
+    """
+
+    convert = staticmethod(tsv.shard_tsv)
+
+    labels: Annotated[
+        tsv.Labels,
+        BeforeValidator(lambda kept: ("none", "auto")[kept] if isinstance(kept, bool) else kept),
+    ] = setting("how to read the labels", "auto")
+
+
+class Segmentation(Tiles, WithMasks):
+    """Shard photos with their segmentation masks, for `eval dense`.
+
+    outrigger shard segmentation VOCdevkit shards/voc-val --split val
+    outrigger shard segmentation shards/train --images photos --masks masks
+    """
+
+    convert = staticmethod(segmentation.shard_segmentation)
+
+    ignore: MaskValues | None = setting(
+        f"{_VALUES} to leave unscored (default: {_VOID})", **_IGNORE
+    )
+
+
+class Masks(WithMasks):
+    """Shard photos with segmentation masks as SemCL's contrastive pairs.
+
+    outrigger shard masks VOCdevkit shards/voc --compact
+    """
+
+    convert = staticmethod(shard_masks)
+
+    ignore: MaskValues | None = setting(
+        f"{_VALUES} that make no anchor (default, unless the layout fixes them: 0, {_VOID})",
+        **_IGNORE,
+    )
+    min_area: Share = setting(
+        "a region must cover more than this share of the photo", MIN_AREA, metavar="SHARE"
+    )
+    compact: bool = setting("store the photo and a mask, in place of two lossless images", False)
+
+
+class Pairs(Source):
+    """Shard ready-made SemCL pairs, from a folder with VOC_ImgList.txt or its like.
+
+    outrigger shard pairs ContrastivePairs shards/pairs
+    """
+
+    convert = staticmethod(pairs.shard_pairs)
+
+    dataset: Annotated[list[Literal[tuple(pairs.LISTS)]], OneOrMore] | None = setting(  # type: ignore[valid-type]
+        "the lists to read (default: every one present)", None, several="|".join(pairs.LISTS)
+    )
+
+
+class AnySource(Folder, Parquet, Tsv, Segmentation, Masks, Pairs):  # type: ignore[misc]
+    """Turn images into WebDataset shards.
+
+    outrigger shard folder images/train shards/train
+    """
+
+    source: AnyPath | None = Field(  # type: ignore[assignment]
+        description="the images' folder or file; None with --images and --masks", kw_only=False
+    )
+    kind: str = setting(
+        "'folder', or another KIND of `outrigger shard`, whose options it takes", "folder"
+    )
+    labels: bool | tsv.Labels = setting("keep the labels; for a TSV, how to read them", True)  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -86,24 +256,21 @@ class Shards:
         return str(self.path)
 
 
-@checked
-def shard(
-    source: AnyPath | None,
-    out: AnyPath,
-    *,
-    kind: Kind = "folder",
-    progress: bool = True,
-    **options: Unpack[ShardOptions],
-) -> Shards:
-    """Do as `outrigger shard KIND SOURCE OUT`. `progress` also lists skipped inputs."""
-    from outrigger_data.progress import Observer
-    from outrigger_data.terminal import TerminalObserver
+@takes(AnySource)
+def shard(options: Source) -> Shards:
+    """Turn images into WebDataset shards, as `outrigger shard KIND` does.
 
-    if foreign := sorted(options.keys() - f"{_SHARED} {_OWN[kind]}".split()):
-        raise UserError(f"outrigger.shard: {foreign[0]} is no option of kind={kind!r}")
-    convert, keywords = _converter(kind, source, dict(options))
-    with TerminalObserver() if progress else nullcontext(Observer()) as observer:
-        summary = convert(out=out, observer=observer, **keywords)
+        shards = outrigger.shard("images", "shards", val_share=0.1, val_out="shards-val")
+
+    With `progress`, it shows a progress bar and lists the inputs that it skips.
+    """
+    return write_shards(options)
+
+
+def write_shards(options: Source) -> Shards:
+    keywords = _converter_keywords(options)
+    with TerminalObserver() if options.progress else nullcontext(Observer()) as observer:
+        summary = type(options).convert(observer=observer, **keywords)
     train, val = (
         index
         and Shards(
@@ -111,57 +278,22 @@ def shard(
         )
         for index in (summary.index, summary.val_index)
     )
+    assert train
     skipped = dict(summary.skipped.most_common())
     return replace(train, skipped=skipped, notes=summary.notes, facts=dict(summary.facts), val=val)
 
 
-def _converter(kind: Kind, source: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Return the kind's function, and its keywords."""
-    from outrigger_data.convert import folder, masks, pairs, parquet, segmentation, tsv
-    from outrigger_data.convert.given_scaling import given_scaling
-    from outrigger_data.convert.tiling import Tiling
-
-    asked = (options.pop(name, None) for name in ("bands", "range", "range_from", "nodata"))
-    options["scaling"] = given_scaling(*asked)
-    size, keep_empty = options.pop("tile", None), options.pop("keep_empty", False)
-    if size:
-        options["tiling"] = Tiling(size, keep_empty)
-    elif keep_empty:
+def _converter_keywords(options: Source) -> dict[str, Any]:
+    """The fields, of which some go together into one keyword."""
+    renamed = {"max_size": "max_bytes", "dataset": "datasets", "mask_orientation": "orientation"}
+    given = {renamed.get(name, name): value for name, value in options if value is not None}
+    del given["progress"]
+    given["scaling"] = given_scaling(*(given.pop(n, None) for n in ScalingSettings.model_fields))
+    if "tile" in given:
+        given["tiling"] = Tiling(given.pop("tile"), given.pop("keep_empty"))
+    elif given.pop("keep_empty", False):
         raise UserError("--keep-empty is about tiles; add --tile SIZE")
-    for flag, name in (("max_size", "max_bytes"), ("dataset", "datasets")):
-        if flag in options:
-            options[name] = options.pop(flag)
-    if (labels := options.get("labels")) is not None:
-        as_tsv = {True: "auto", False: "none"}.get(labels, labels)
-        options["labels"] = as_tsv if kind == "tsv" else as_tsv != "none"
-    if kind in ("segmentation", "masks"):
-        source = _mask_source(source, options)
-    elif source is None:
-        raise UserError(f"outrigger.shard: kind={kind!r} needs a source")
-    functions = {
-        "folder": folder.shard_folder,
-        "parquet": parquet.shard_parquet,
-        "tsv": tsv.shard_tsv,
-        "segmentation": segmentation.shard_segmentation,
-        "masks": masks.shard_masks,
-        "pairs": pairs.shard_pairs,
-    }
-    return functions[kind], {"source": source, **options}
-
-
-def _mask_source(source: Path | None, options: dict[str, Any]) -> Any:
-    """Take the options that describe the masks out of `options`."""
-    from outrigger_data.convert.mask_survey import MaskSource
-    from outrigger_data.convert.segmentation_layouts import LAYOUTS
-    from outrigger_data.images.label_maps import parse_value
-
-    options["orientation"] = options.pop("mask_orientation", None)
-    given = {one.name: options.pop(one.name, None) for one in fields(MaskSource)}
-    if given["layout"] not in (None, *LAYOUTS):
-        raise UserError(f"layout is one of {', '.join(LAYOUTS)}")
-    if given["ignore"]:
-        try:
-            given["ignore"] = [parse_value(str(value)) for value in given["ignore"]]
-        except ValueError:
-            raise UserError("ignore takes numbers, and colours such as '#804080'") from None
-    return MaskSource(**{k: v for k, v in given.items() if v is not None}, source=source)
+    if isinstance(options, WithMasks):
+        about = {one.name: given.pop(one.name) for one in fields(MaskSource) if one.name in given}
+        given["source"] = MaskSource(**about)
+    return given

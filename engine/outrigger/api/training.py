@@ -1,21 +1,28 @@
 """`outrigger.train`, and the run that it returns."""
 
+import inspect
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic.fields import FieldInfo
 
 from outrigger import plugin_loading
-from outrigger.api.arguments import AnyPath, Count, checked
+from outrigger.api.python_functions import documented_by
 from outrigger.api.ranks import on_ranks
 from outrigger.checkpoint.records import read_records
+from outrigger.methods.catalogue import method_settings
 from outrigger.runtime.distributed import environment
 from outrigger.runtime.launch import launcher
 from outrigger.runtime.launch.imports import importing
 from outrigger.runtime.zero.config.placement import check_file
+from outrigger.settings.checking import checked
+from outrigger.settings.command_options import RanksOption
 from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import setting
+from outrigger.settings.value_types import AnyPath, LocalPath, Name, Names, OneOrMore
 from outrigger.settings.yaml_files import parse_yaml
 from outrigger.training import run_folder
 from outrigger.training.recipes import VERSION, by_field_name, resolve
@@ -49,18 +56,67 @@ class Run:
         return parse_yaml(file.read_bytes(), file)
 
 
-@checked
+class TrainOptions(RanksOption):
+    """What `train` takes besides a recipe's settings."""
+
+    config: LocalPath | None = setting(
+        "a YAML file or the name of a shipped recipe; other settings override it",
+        None,
+        metavar="RECIPE",
+    )
+    plugin: Annotated[list[LocalPath], OneOrMore] = setting(
+        "files or modules that register an encoder or a method of your own", []
+    )
+
+
+class _Default:
+    """Leaves a setting to the recipe, the pretrained weights or the method."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+DEFAULT: Any = _Default()
+
+
+def _fields() -> dict[str, FieldInfo]:
+    """A plug-in adds to them, so they are looked up at each use."""
+    models = TrainOptions, *method_settings().values(), Settings
+    return {name: field for model in models for name, field in model.model_fields.items()}
+
+
+@documented_by(_fields)
 def train(
     *,
+    data: Names = DEFAULT,
+    output_dir: AnyPath = DEFAULT,
+    pretrained: Name | bool | None = DEFAULT,
+    method: str = DEFAULT,
+    arch: str = DEFAULT,
+    val_data: Names | None = DEFAULT,
+    batch_size: int = DEFAULT,
+    epochs: int | None = DEFAULT,
+    iters: int | None = DEFAULT,
+    cropsize: int = DEFAULT,
+    lr: float = DEFAULT,
+    ds_config: Name = DEFAULT,
+    resume: Name | None = DEFAULT,
     config: AnyPath | None = None,
-    ranks: Count | None = None,
-    plugin: AnyPath | Sequence[AnyPath] = (),
+    ranks: int | None = None,
+    plugin: Names = (),
     **recipe: Any,
 ) -> Run:
-    """Do as `outrigger train`, with a recipe's keys. It returns when the run ends or pauses."""
-    file = None if config is None else Path(config)
-    plugins = plugin if isinstance(plugin, Sequence) else [plugin]
-    plugin_loading.load([f"{plugin_loading.FLAG}={one}" for one in plugins])
+    """Train an image encoder, as `outrigger train` does. It returns when the run ends or pauses.
+
+        outrigger.train(pretrained="facebook/dinov2-small", data="shards", output_dir="runs/a")
+
+    Any other flag of `outrigger train --help` is a keyword too, with underscores.
+    """
+    usual = {name: value for name, value in locals().items() if name in USUAL}
+    recipe |= {name: value for name, value in usual.items() if value is not DEFAULT}
+    own = checked(TrainOptions, {"config": config, "ranks": ranks, "plugin": plugin}, str)
+    file, ranks = own.config, own.ranks
+    plugin_loading.load([f"{plugin_loading.FLAG}={one}" for one in own.plugin])
     if recipe.get("version") == VERSION:  # as in `Run.config`
         del recipe["version"]
     values = {k: _plain(v) for k, v in by_field_name(recipe, "outrigger.train").items()}
@@ -72,6 +128,10 @@ def train(
     check_before_start(settings, ranks)
     on_ranks(partial(_resolve_and_train, values, file), ranks, settings.device, settings.timeout)
     return Run(settings.output_dir)
+
+
+USUAL = [name for name in inspect.signature(train).parameters if name in Settings.model_fields]
+"""What most runs need. The command's help opens with these too."""
 
 
 def check_before_start(settings: Settings, ranks: int | None) -> int:

@@ -7,32 +7,35 @@ from typing import Any
 
 from rich.table import Table
 
-from outrigger.cli.parser import Parser
+from outrigger.cli.flags import Command
+from outrigger.settings.command_options import JsonOption
+from outrigger.settings.fields import setting
+from outrigger.settings.value_types import LocalPath
 from outrigger.training.comparison import compare
 from outrigger_data.errors import UserError
 from outrigger_data.terminal import plain_console
 
 
+class CompareOptions(JsonOption):
+    """Show the settings, scores and curves of several runs side by side.
+
+    outrigger compare runs/a runs/b
+    """
+
+    runs: list[LocalPath] = setting("run folders")
+    output: LocalPath = setting("the plot of the curves", Path("compare.png"), metavar="FILE.png")
+
+
 def main(argv: list[str]) -> None:
-    parser = Parser(prog="outrigger compare", description="Show runs side by side.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("compare.png"),
-        metavar="FILE.png",
-        help="the curves (default: %(default)s)",
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args(argv)
-    if args.output.suffix.lower() != ".png":
-        raise UserError(f"--output {args.output} must end in .png")
+    options = Command("compare", CompareOptions, "runs").parse(argv)
+    if options.output.suffix.lower() != ".png":
+        raise UserError(f"--output {options.output} must end in .png")
 
     from outrigger.training.monitoring.curves import draw_comparison  # slow to import
 
-    found = compare(args.runs)
-    picture = str(args.output) if draw_comparison(args.runs, args.output) else None
-    if args.json:
+    found = compare(options.runs)
+    picture = str(options.output) if draw_comparison(options.runs, options.output) else None
+    if options.as_json:
         print(json.dumps(asdict(found) | {"picture": picture}, default=str))
         return
     table = Table(box=None, pad_edge=False)

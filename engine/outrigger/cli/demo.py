@@ -4,9 +4,12 @@ import json
 import shlex
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
+from outrigger.cli.flags import Command
 from outrigger.cli.main import main as outrigger
-from outrigger.cli.parser import Parser
+from outrigger.settings.fields import SettingsGroup, setting
+from outrigger.settings.value_types import LocalPath
 from outrigger_data.convert import demo_images
 from outrigger_data.errors import UserError
 
@@ -22,18 +25,22 @@ RECIPES = {
 }
 
 
+class DemoOptions(SettingsGroup):
+    """Generate a small image set, shard it, train on two ranks and export.
+
+    outrigger demo
+    """
+
+    method: Literal["mocov3", "semcl", "seed"] = setting("the pretraining method", "mocov3")
+    output_dir: LocalPath | None = setting("a new folder for it all (default: runs/demo)", None)
+
+
 class _StepFailed(Exception):
     """The command has already said why."""
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        prog="outrigger demo",
-        description="Generate a small image set, shard it, train on two ranks and export.",
-    )
-    parser.add_argument("--method", choices=RECIPES, default="mocov3")
-    parser.add_argument("--output-dir", "--output_dir", type=Path, help="default: runs/demo")
-    options = parser.parse_args(argv)
+    options = Command("demo", DemoOptions).parse(argv)
     folder = options.output_dir or _unused_folder()
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty; use another --output-dir")

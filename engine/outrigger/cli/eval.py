@@ -1,75 +1,35 @@
 """`outrigger eval`: score a frozen encoder on labelled shards."""
 
 import json
-from argparse import Namespace
-from pathlib import Path
+import os
 from typing import Any
 
-from outrigger.api.evaluating import evaluate
-from outrigger.api.frozen_models import EXAMPLES
-from outrigger.cli.evaluation_options import add_encoding_arguments, positive, print_once
-from outrigger.cli.parser import Parser
-from outrigger_data import flag_types
+from outrigger.api.evaluating import AnyEvaluation, Dense, Evaluation, score
+from outrigger.cli.flags import parse_kind
+from outrigger.runtime.distributed import environment
+from outrigger_data.escaping import escaped
 
 DENSE_TITLES = {"knn": "dense kNN", "linear": "dense linear probe"}
-EVALUATIONS = {
-    "knn": "Let each validation image's 20 nearest training images vote on its class.",
-    "linear": "Train a linear classifier on the frozen encoder's features.",
-    "dense": "Segment the validation images by the nearest cells of the training images' features.",
-}
 
 
 def main(argv: list[str]) -> None:
     print_once(run(parse(argv)))
 
 
-def run(args: Namespace) -> str:
-    options = {name: value for name, value in vars(args).items() if name != "json"}
-    result = evaluate(**options)
-    describe = _describe_dense if args.kind == "dense" else _describe
-    return json.dumps(result) if args.json else describe(result)
+def parse(argv: list[str]) -> Evaluation:
+    return parse_kind("eval", AnyEvaluation, argv, "model")
 
 
-def parse(argv: list[str]) -> Namespace:
-    parser = Parser(prog="outrigger eval", description="Score a frozen encoder on labelled shards.")
-    evaluations = parser.add_subparsers(dest="kind", required=True)
-    for name, text in EVALUATIONS.items():
-        usage = "%(prog)s MODEL --train-data DATA... --val-data DATA... [FLAGS]"
-        one = evaluations.add_parser(name, usage=usage, help=text, description=text)
-        for part, use in (("train", "to learn from"), ("val", "to score")):
-            flags = f"--{part}-data", f"--{part}_data"
-            one.add_argument(*flags, nargs="+", required=True, metavar="DATA", help=f"shards {use}")
-        add_encoding_arguments(one, dense=name == "dense")
-        one.add_argument("--json", action="store_true", help="print one JSON object")
-    dense = evaluations.choices["dense"]
-    dense.add_argument(
-        "--protocol",
-        choices=DENSE_TITLES,
-        default="knn",
-        help="knn (default): the 30 nearest training cells vote. linear: a linear probe",
-    )
-    dense.add_argument(
-        "--preview",
-        type=Path,
-        metavar="FILE.png",
-        help=f"draw {EXAMPLES} validation images beside their truth and prediction",
-    )
-    linear = evaluations.choices["linear"]
-    linear.add_argument(
-        "--protocol",
-        choices=("grid", "seed"),
-        default="grid",
-        help="grid (default): several learning rates on cached features, chosen on held-out "
-        "training images. seed: SEED's, on random crops; -b is then a step's batch over all ranks",
-    )
-    linear.add_argument("-e", "--epochs", type=flag_types.epochs, help="default: 30; for seed, 100")
-    linear.add_argument(
-        "--lr",
-        type=positive(1e6),
-        nargs="+",
-        help="learning rates for a batch of 256 (default: nine from 0.0001 to 1; for seed, 30)",
-    )
-    return parser.parse_args(argv)
+def run(options: Evaluation) -> str:
+    describe = _describe_dense if isinstance(options, Dense) else _describe
+    result = score(options)
+    return json.dumps(result) if options.as_json else describe(result)
+
+
+def print_once(result: str) -> None:
+    """Under a launcher, every rank has the result."""
+    if not environment.is_launched() or os.environ["RANK"] == "0":
+        print("\n".join(map(escaped, result.split("\n"))), flush=True)
 
 
 def _describe(result: dict[str, Any]) -> str:

@@ -4,8 +4,11 @@ import os
 import shlex
 from pathlib import Path
 
-from outrigger.cli.parser import Parser
-from outrigger_data import flag_types
+from outrigger.cli.flags import Command
+from outrigger.settings.command_options import default_workers
+from outrigger.settings.data import DATA_HELP, AccessSettings
+from outrigger.settings.fields import setting
+from outrigger.settings.value_types import LocalPath, Workers
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped
 from outrigger_data.shards.foreign_indexing import as_set, index_foreign_tars
@@ -23,20 +26,36 @@ from outrigger_data.storage.stores import Local
 from outrigger_data.terminal import narrating, plain_console, print_dataset
 
 
+class IndexOptions(AccessSettings):
+    """Index tars that another tool wrote, unchanged, so that a run starts at once.
+
+    outrigger index 'laion/{00000..00999}.tar'
+    """
+
+    shards: list[str] = setting(DATA_HELP)
+    output: LocalPath | None = setting(
+        "a folder for the index, which then serves as DATA (default: the tars' own folder "
+        "if it can be written to, else the cache)",
+        None,
+        metavar="DIR",
+    )
+    workers: Workers = setting("shards indexed at a time", default_workers(), also=("-j",))
+
+
 def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
-    access, group = flag_types.access(args), RankGroup(cores=args.workers)
+    options = Command("index", IndexOptions, "shards").parse(argv)
+    access, group = options.access, RankGroup(cores=options.workers)
     with narrating():
-        found = list_sets(args.shards, access, anew=True)
-        if args.output and len(found) > 1:
+        found = list_sets(options.shards, access, anew=True)
+        if options.output and len(found) > 1:
             found = [_together(found)]
         for listing in found:
             if not isinstance(listing, Listing):
-                if args.output:
+                if options.output:
                     raise _needs_no_index(listing.name)
                 print_dataset(listing, [("index", "`outrigger shard` wrote it already")])
                 continue
-            if out := args.output or _own_folder(listing):
+            if out := options.output or _own_folder(listing):
                 check_destination(out, listing)
             tars = index_foreign_tars(listing, access, group, reread=True)
             indexed = as_set(listing.name, tars)
@@ -76,23 +95,3 @@ def _own_folder(listing: Listing) -> Path | None:
         if (folder / INDEX).exists() and not holds_foreign_index(folder):
             return None
     return folder if os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222 else None
-
-
-def _parser() -> Parser:
-    parser = Parser(
-        prog="outrigger index",
-        description="Index tars that another tool wrote, so that a run starts at once. "
-        "The tars are not changed.",
-    )
-    add = parser.add_argument
-    add("shards", nargs="+", metavar="SHARDS", help=flag_types.DATA_HELP)
-    add(
-        "--output",
-        type=Path,
-        metavar="DIR",
-        help="a folder for the index, which then serves as DATA (default: the tars' own folder "
-        "if it can be written to, else the cache)",
-    )
-    flag_types.add_workers(parser, "shards indexed at a time")
-    flag_types.add_access(parser)
-    return parser

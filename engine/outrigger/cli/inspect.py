@@ -1,15 +1,17 @@
 """`outrigger inspect`: count, verify and preview a sharded data set."""
 
-import argparse
 import json
-from pathlib import Path
+from typing import Annotated, Any
 
-from outrigger.cli.parser import Parser
+from outrigger.cli.flags import Command, add_flag, given_in
 from outrigger.data.dataset import Dataset
+from outrigger.data.webdataset_check import webdataset_problems
 from outrigger.settings.augmentation import AugmentationSettings
-from outrigger.settings.definitions import Settings
-from outrigger.settings.fields import declared, flag
-from outrigger_data import flag_types
+from outrigger.settings.checking import checked
+from outrigger.settings.command_options import JsonOption, default_workers
+from outrigger.settings.data import DATA_HELP, AccessSettings
+from outrigger.settings.fields import SettingsGroup, flag, setting
+from outrigger.settings.value_types import Count, LocalPath, Seed, Workers, up_to
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped, printable
 from outrigger_data.shards.index import NO_LABEL
@@ -18,46 +20,86 @@ from outrigger_data.shards.shard_sets import ShardSet, renumbering, union, warn_
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.terminal import TerminalObserver, narrating, plain_console, print_dataset
 
-_VIEW_FLAGS = (
-    "method",
-    *(name for name in AugmentationSettings.model_fields if name != "augment_on"),
-)
+
+class Preview(SettingsGroup):
+    help_heading = "preview"
+
+    preview: LocalPath | None = setting("draw a sheet of augmented views", None, metavar="FILE.png")
+    method: str | None = setting("whose views (default: the first that takes such data)", None)
+    cropsize: Annotated[int, up_to(1024)] | None = setting(
+        "the views' side (default: the method's)", None, ge=8, metavar="PX"
+    )
+    samples: Annotated[Count, up_to(256)] = setting("rows of the sheet", 8)
+    seed: Seed = setting("picks the samples and their views", 0)
+    config: LocalPath | None = setting(
+        "draw the views of a recipe or a run", None, metavar="RECIPE.yaml"
+    )
+
+
+class InspectOptions(Preview, JsonOption, AccessSettings):
+    """Count, verify and preview a data set.
+
+    outrigger inspect shards/train --verify --preview views.png
+    """
+
+    data: list[str] = setting(DATA_HELP)
+    verify: bool = setting(
+        "checksum and decode every image, and read the shards with the webdataset library", False
+    )
+    workers: Workers = setting(
+        "shards indexed or verified at a time", default_workers(), also=("-j",)
+    )
+
+
+def parse(argv: list[str]) -> tuple[InspectOptions, dict[str, Any]]:
+    """Also return the settings of `train` that choose a preview's views. `train` checks those."""
+    command = Command("inspect", InspectOptions, "data")
+    views = command.group("the preview's augmentations, as in `train`")
+    fields = AugmentationSettings.model_fields
+    borrowed = [name for name in fields if name not in ("cropsize", "augment_on")]
+    for name in borrowed:
+        add_flag(views, name, fields[name])
+    given = given_in(command, argv)
+    flags = {name: given.pop(name) for name in borrowed if name in given}
+    options = checked(InspectOptions, given, command.spelled)
+    return options, options.model_dump(include={"method", "cropsize"}, exclude_none=True) | flags
 
 
 def main(argv: list[str]) -> None:
-    args = _parser().parse_args(argv)
-    flags = {name: value for name in _VIEW_FLAGS if (value := getattr(args, name)) is not None}
-    if not args.preview and (given := [*flags, *["config"] * bool(args.config)]):
+    options, flags = parse(argv)
+    if not options.preview and (given := [*flags, *["config"] * bool(options.config)]):
         raise UserError(f"{flag(given[0])} chooses a preview's views; add --preview FILE.png")
     with narrating():
-        data = Dataset(
-            args.data, flag_types.access(args), RankGroup(cores=args.workers), reread=True
-        )
+        data = Dataset(options.data, options.access, RankGroup(cores=options.workers), reread=True)
         warn_of_mismatches(data.sets)
     index = union(data.sets)
-    if args.preview:
+    if options.preview:
         from outrigger.data import preview  # imports torch
         from outrigger.training.preview_views import choose_views
 
-        views = choose_views(data.kind, flags, args.config)
-        preview.check_file(args.preview)
+        views = choose_views(data.kind, flags, options.config)
+        preview.check_file(options.preview)
     findings = Findings()
     with TerminalObserver() as observer:
         for one in data.sets:
-            found = inspect(one, verify=args.verify, workers=args.workers, observer=observer)
+            found = inspect(one, verify=options.verify, workers=options.workers, observer=observer)
             findings.problems += found.problems
+            if found.sound_shards:
+                findings.problems += webdataset_problems(
+                    found.sound_shards, options.workers, observer
+                )
             numbers = dict(enumerate(renumbering(one, index.classes)))
             for label, count in found.labels.items():
                 findings.labels[numbers.get(label, NO_LABEL)] += count
     drawn = None
-    if args.preview and not findings.problems:
-        preview.write_preview(data, args.preview, views, args.samples, args.seed)
-        drawn = printable(args.preview)
+    if options.preview and not findings.problems:
+        preview.write_preview(data, options.preview, views, options.samples, options.seed)
+        drawn = printable(options.preview)
 
-    if args.json:
-        print(json.dumps(_report(index, findings, args.verify, drawn)))
+    if options.as_json:
+        print(json.dumps(_report(index, findings, options.verify, drawn)))
     else:
-        print_dataset(index, _rows(index, findings, args.verify, drawn))
+        print_dataset(index, _rows(index, findings, options.verify, drawn))
     if findings.problems:
         for problem in findings.problems:
             plain_console(stderr=True).print(escaped(problem))
@@ -97,32 +139,3 @@ def _rows(
     if preview:
         rows.append(("preview", preview))
     return rows
-
-
-def _parser() -> Parser:
-    parser = Parser(prog="outrigger inspect", description="Count, verify and preview a data set.")
-    switch = argparse.BooleanOptionalAction
-    add = parser.add_argument
-    add("data", nargs="+", metavar="DATA", help=flag_types.DATA_HELP)
-    add("--verify", action=switch, default=False, help="checksum and decode every image")
-    add("--json", action=switch, default=False, help="print one JSON object")
-    flag_types.add_workers(parser, "shards indexed or verified at a time")
-    flag_types.add_access(parser)
-    add = parser.add_argument_group("preview").add_argument
-    add("--preview", type=Path, metavar="FILE.png", help="draw a sheet of augmented views")
-    add("--method", metavar="M", help="whose views (default: the first that takes such data)")
-    add("--cropsize", type=flag_types.integer(8, 1024), metavar="PX", help="default: the method's")
-    add("--samples", type=flag_types.integer(1, 256), default=8, metavar="N", help="default: 8")
-    add("--seed", type=flag_types.seed, default=0, help="picks samples and views (default: 0)")
-    add("--config", type=Path, metavar="RECIPE.yaml", help="draw the views of a recipe or a run")
-    add = parser.add_argument_group("the preview's augmentations, as in `train`").add_argument
-    add("--blur", action=switch, help=Settings.model_fields["blur"].description)
-    for name in (name for name in _VIEW_FLAGS if name not in ("method", "cropsize", "blur")):
-        several = declared(Settings, name).several
-        add(
-            flag(name),
-            nargs="+" if several else None,
-            metavar=several or "X",
-            help=Settings.model_fields[name].description,
-        )
-    return parser

@@ -1,6 +1,5 @@
 """The `outrigger` command: picks a subcommand and turns a mistake into one line."""
 
-import argparse
 import importlib
 import os
 import sys
@@ -9,10 +8,17 @@ from contextlib import nullcontext, redirect_stdout
 
 from outrigger import plugin_loading
 from outrigger.cli.json_output import reserving_stdout
-from outrigger.cli.parser import Parser
+from outrigger.cli.parser import Parser, choose
 from outrigger.runtime.distributed.environment import restore_visible_devices
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import as_text, respelling
+
+DESCRIPTION = """\
+Self-supervised pretraining of image encoders, on DeepSpeed. To adapt DINOv2 to your own images:
+
+  outrigger shard folder images/ shards/
+  outrigger train --pretrained facebook/dinov2-small --data shards/ --output-dir runs/a
+  outrigger export runs/a exported/"""
 
 COMMANDS = {
     "demo": "generate a small image set, shard it, train on two ranks and export",
@@ -23,7 +29,7 @@ COMMANDS = {
     "train": "pretrain on this machine",
     "tune": "find the fastest DeepSpeed config that fits a memory budget",
     "compare": "show the settings, scores and curves of several runs",
-    "eval": "score an encoder by nearest neighbours or a linear probe",
+    "eval": "score an encoder by kNN, a linear probe or semantic segmentation",
     "embed": "write an encoder's features of a data set, for search or clustering",
     "export": "write a trained encoder for timm, torchvision, transformers or ONNX",
     "visualize": "draw an encoder's activation maps over images",
@@ -42,15 +48,7 @@ def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
     words = sys.argv[1:] if argv is None else [as_text(word) for word in argv]
     # PyTorch warns of each lost connection with a page of C++ frames, which would bury our message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    parser = Parser(
-        prog="outrigger",
-        usage="outrigger COMMAND ...",
-        description="Self-supervised pretraining of image encoders, on DeepSpeed.",
-        epilog="commands:\n" + "\n".join(f"  {name:11}{text}" for name, text in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        takes_plugins=False,
-    )
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser = Parser(prog="outrigger", description=DESCRIPTION, takes_plugins=False)
     parser.add_argument("--version", action="store_true", help="print the version")
     if words == ["--version"]:
         print(f"outrigger {installed_version()}")
@@ -58,7 +56,7 @@ def main(argv: Sequence[str | float | os.PathLike[str]] | None = None) -> int:
     try:
         # DeepSpeed's launcher puts this before all else. The environment says the same.
         words = words[1:] if words and words[0].startswith("--local_rank=") else words
-        command = parser.parse_args(words[:1] or ["--help"]).command
+        command = choose(parser, "command", COMMANDS, words or ["--help"])
         restore_visible_devices()  # before a plug-in can start CUDA
         as_json = "--json" in words
         with reserving_stdout() if as_json else nullcontext():

@@ -1,21 +1,24 @@
 """The argument parser that every command uses."""
 
 import argparse
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from outrigger import plugin_loading
 from outrigger_data.errors import UserError
-from outrigger_data.paths import with_home
 from outrigger_data.storage.redaction import PIPE, without_secrets
 
 
 class Parser(argparse.ArgumentParser):
-    """Never abbreviates a flag, takes no URL for a `Path`, and raises `UserError` for a mistake."""
+    """Never abbreviates a flag, and raises `UserError` for a mistake."""
 
-    def __init__(self, *args: Any, takes_plugins: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "allow_abbrev": False})
-        self.register("type", Path, with_home)
+    intermixed = False
+    """Whether the flags are read first, and then the positional words."""
+
+    def __init__(self, takes_plugins: bool = True, **kwargs: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **kwargs)
+        self._groups: dict[str | None, Any] = {None: self}
         if takes_plugins:
             self.add_argument(
                 plugin_loading.FLAG,
@@ -25,12 +28,31 @@ class Parser(argparse.ArgumentParser):
                 help="import a file or module that registers an encoder or a method of your own",
             )
 
+    @property
+    def flags(self) -> list[str]:
+        """The main spelling of each."""
+        return [action.option_strings[0] for action in self._actions if action.option_strings]
+
+    def group(self, heading: str | None) -> Any:
+        if heading not in self._groups:
+            self._groups[heading] = self.add_argument_group(heading)
+        return self._groups[heading]
+
     def error(self, message: str) -> NoReturn:
         # It quotes the words that it could not place. A command among them has no known end.
         words, pipe, command = message.partition(PIPE)
         message = " ".join(map(without_secrets, (words.split(" "))))
         message += without_secrets(pipe + command)
         raise UserError(f"{message}; see `{self.prog} --help`")
+
+
+def choose(parser: Parser, what: str, summaries: dict[str, str], argv: Sequence[str]) -> str:
+    """Return the first word of `argv`, which is one of `summaries`. The help lists them."""
+    width = max(map(len, summaries)) + 2
+    parser.usage = f"{parser.prog} {what.upper()} ..."
+    parser.epilog = "\n".join([f"{what}s:", *(f"  {k:{width}}{v}" for k, v in summaries.items())])
+    parser.add_argument(what, choices=summaries, metavar=what.upper(), help=argparse.SUPPRESS)
+    return getattr(parser.parse_args(argv[:1]), what)
 
 
 class _AlreadyImported(argparse.Action):

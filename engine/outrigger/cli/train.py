@@ -1,11 +1,14 @@
 """`outrigger train`: starts this machine's ranks or, under a launcher, is one of them."""
 
-from outrigger.api.training import check_before_start, train_as_rank
+from outrigger.api.training import TrainOptions, check_before_start, train_as_rank
+from outrigger.cli.flags import add_flag, part_of
 from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
 from outrigger.runtime.distributed import environment
 from outrigger.runtime.launch import launcher
 from outrigger.runtime.launch.imports import importing
+from outrigger.settings.checking import checked
+from outrigger.settings.fields import flag
 from outrigger.training.run_folder import check_not_moved
 from outrigger_data.errors import UserError
 
@@ -25,13 +28,12 @@ def main(argv: list[str]) -> int:
         usage="outrigger train --data DATA... --output-dir DIR [FLAGS]",
         description=DESCRIPTION,
     )
-    parser.add_argument(
-        "--ranks", type=int, metavar="N", help="default: every GPU, else one CPU rank"
-    )
+    add_flag(parser, "ranks", TrainOptions.model_fields["ranks"])
     try:
         add_settings(parser, argv)
-        settings, own = parse_settings(parser, argv)
-        if own.config and "output_dir" not in own:
+        settings, given = parse_settings(parser, argv)
+        own = checked(TrainOptions, part_of(given, TrainOptions), flag)
+        if own.config and "output_dir" not in given:
             check_not_moved(own.config, settings.output_dir)
         ranks = check_before_start(settings, own.ranks)
     except UserError as mistake:

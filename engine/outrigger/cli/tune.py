@@ -12,11 +12,11 @@ def main(argv: list[str]) -> int:
     request, facts = parse(argv), dict[str, Any]()
     try:
         # DeepSpeed binds its logger to `sys.stdout` on import.
-        with redirect_stdout(sys.stderr) if request.options.json else nullcontext():
+        with redirect_stdout(sys.stderr) if request.options.as_json else nullcontext():
             from outrigger.cli.tune_session import tune  # imports torch and DeepSpeed
 
             tune(request, facts)
     finally:
-        if request.options.json and facts:
+        if request.options.as_json and facts:
             print(json.dumps(facts))
     return 0

@@ -92,7 +92,7 @@ def _measure(request: Request, plan: Plan, facts: dict[str, Any]) -> list[str | 
 
 def _deliver(request: Request, plan: Plan, chosen: Candidate, more_flags: list[str]) -> str:
     """Write the DeepSpeed file, and return the command that trains with it."""
-    output, hostfile, hardware = request.options.output, request.options.hostfile, plan.hardware
+    output, hostfile, hardware = request.output, request.options.hostfile, plan.hardware
     output.parent.mkdir(parents=True, exist_ok=True)
     write_json(output, ds_config(chosen, plan.model.base))
     start = ["outrigger", "train", "--ranks", str(hardware.ranks)]

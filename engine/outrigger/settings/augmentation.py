@@ -12,6 +12,8 @@ PROBABILITIES = ("jitter_p", "grey_p", "blur_p", "solarize_p", "hflip_p", "vflip
 
 
 class AugmentationSettings(SettingsGroup):
+    help_heading = "views and augmentations"
+
     cropsize: Annotated[int, up_to(LARGEST_CROP)] = setting("side of a view, in pixels", 224, gt=0)
     cropwidth: Annotated[int | None, up_to(LARGEST_CROP)] = setting(
         "width of a rectangular view, in pixels; --cropsize is then its height",

@@ -1,19 +1,22 @@
 """Where the samples come from."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import ByteSize, model_validator
+from pydantic import AfterValidator, model_validator
 
 from outrigger.settings.fields import SettingsGroup, setting
-from outrigger.settings.value_types import Data, FullPath, Repeats, up_to
-from outrigger_data.limits import MOST_PROCESSES
-from outrigger_data.storage.access import HELP
+from outrigger.settings.value_types import AnyPath, AnySize, Data, Repeats, Workers
+from outrigger_data.paths import full_path
+from outrigger_data.storage.access import Access
+
+DATA_HELP = "folders, tars, globs or brace patterns; URLs; or pipe:COMMAND"
 
 
 class DataSettings(SettingsGroup):
+    help_heading = "data"
+
     data: Data = setting(
-        "data sets: folders, tars, globs or brace patterns; URLs; or pipe:COMMAND. "
-        "The run trains on their union",
+        f"data sets: {DATA_HELP}. The run trains on their union",
         also=("--dataroot",),
         may_change=True,  # the contents are compared instead of the paths
         repr=False,
@@ -25,15 +28,11 @@ class DataSettings(SettingsGroup):
         several="R",
         former=None,
     )
-    image_key: str | None = setting(HELP["image_key"], None, may_change=True)  # as for `data`
-    cache_dir: FullPath | None = setting(HELP["cache_dir"], None, may_change=True)
-    cache_size: ByteSize | None = setting(HELP["cache_size"], None, may_change=True, gt=0)
-    workers: Annotated[int | None, up_to(MOST_PROCESSES)] = setting(
+    workers: Workers | None = setting(
         "loader processes per rank (default: the rank's share of the cores on a GPU, 1 on a CPU)",
         None,
         also=("-j",),
         may_change=True,
-        ge=0,
     )
 
     @model_validator(mode="after")
@@ -46,3 +45,33 @@ class DataSettings(SettingsGroup):
         if repeats and set(repeats) == {1}:  # the same run as without the flag
             vars(self)["data_repeats"] = None
         return self
+
+
+class AccessSettings(SettingsGroup):
+    help_heading = "other tools' tars, and remote shards"
+
+    image_key: str | None = setting(
+        "the field that holds the image in other tools' tars, such as jpg or input.png, if a "
+        "sample has several; separate alternatives with commas",
+        None,
+        metavar="FIELD",
+        may_change=True,  # as for `data`
+    )
+    cache_dir: Annotated[AnyPath, AfterValidator(full_path)] | None = setting(
+        "a local folder for indexes, and for copies of remote and gzipped shards "
+        "(default: ~/.cache/outrigger for indexes, and the temporary folder for copies)",
+        None,
+        may_change=True,
+    )
+    cache_size: AnySize | None = setting(
+        "the most that a machine's copies may take, as in 200GB "
+        "(default: half of the disk's free space)",
+        None,
+        metavar="SIZE",
+        may_change=True,
+    )
+
+    @property
+    def access(self) -> Access:
+        converted: Any = self.image_key, self.cache_dir, self.cache_size
+        return Access(*converted)

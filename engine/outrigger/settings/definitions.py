@@ -1,13 +1,14 @@
 """The settings that every method shares, and the layers of defaults under what a user gives."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from pydantic import PrivateAttr, ValidationError, model_validator
 
 from outrigger.settings.augmentation import AugmentationSettings
-from outrigger.settings.data import DataSettings
-from outrigger.settings.fields import SettingsGroup, declared, setting
+from outrigger.settings.data import AccessSettings, DataSettings
+from outrigger.settings.fields import declared, setting
 from outrigger.settings.model import ModelSettings
 from outrigger.settings.optimizer import OPTIMIZER_DEFAULTS, AdaptingLr, OptimizerSettings
 from outrigger.settings.placement import PlacementSettings
@@ -18,15 +19,6 @@ from outrigger_data.storage.access import Access
 PLUGIN = "plugin"
 """For `--allow-change`: what a plug-in's code computes."""
 
-TOPICS: dict[str, type[SettingsGroup]] = {
-    "data": DataSettings,
-    "the encoder": ModelSettings,
-    "views and augmentations": AugmentationSettings,
-    "length, batch and optimizer": OptimizerSettings,
-    "hardware and DeepSpeed": PlacementSettings,
-    "saving, resuming and monitoring": RunSettings,
-}
-
 
 class Settings(
     RunSettings,
@@ -34,6 +26,7 @@ class Settings(
     OptimizerSettings,
     AugmentationSettings,
     ModelSettings,
+    AccessSettings,
     DataSettings,
 ):
     defaults: ClassVar[dict[str, Any]] = {}
@@ -84,7 +77,7 @@ class Settings(
     @property
     def access(self) -> Access:
         # A read fails within three times its patience, so the cause is named before the time-out.
-        return Access(self.image_key, self.cache_dir, self.cache_size, self.timeout / 5)
+        return replace(super().access, patience=self.timeout / 5)
 
     @property
     def class_names(self) -> list[str]:

@@ -7,6 +7,8 @@ from outrigger.settings.value_types import Deviation, LowerCase, Mean, Source
 
 
 class ModelSettings(SettingsGroup):
+    help_heading = "the encoder"
+
     arch: str = setting(
         "the encoder: a timm name, or torchvision:NAME; --pretrained implies it",
         also=("-a", "-s", "--student-arch"),
@@ -16,6 +18,8 @@ class ModelSettings(SettingsGroup):
         "with no value, the encoder's own timm weights. The defaults are then those that adapt "
         "them: AdamW at a low learning rate, with --freeze-bn",
         None,
+        metavar="SOURCE",
+        bare="timm",
         may_change=True,  # read only at the start of a run
     )
     output_stride: int | None = setting("dilate a ResNet to this stride: 8, 16 or 32", None)
@@ -50,7 +54,7 @@ class ModelSettings(SettingsGroup):
         allow_change=True,
         former=None,
     )
-    sync_bn: bool = setting("take BatchNorm's statistics over all ranks", allow_change=True)
+    sync_bn: bool = setting("SyncBN: take BatchNorm's statistics over all ranks", allow_change=True)
     sync_bn_scope: Annotated[Literal["job", "host"], LowerCase] = setting(
         "the ranks that --sync-bn joins: all, or those of each host",
         "job",

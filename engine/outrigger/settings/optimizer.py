@@ -27,6 +27,8 @@ class AdaptingLr(NamedTuple):
 
 
 class OptimizerSettings(SettingsGroup):
+    help_heading = "length, batch and optimizer"
+
     epochs: Annotated[int | None, up_to(MOST_EPOCHS)] = setting(
         "length of the run in epochs", None, also=("-e",), gt=0, allow_change=True
     )

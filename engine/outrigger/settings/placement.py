@@ -2,17 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
-
-from outrigger.settings.device_flag import DEVICE_HELP, device_name
+from outrigger.settings.command_options import DEVICE_HELP, Device
 from outrigger.settings.fields import SettingsGroup, setting
 from outrigger.settings.value_types import DS_CONFIGS, LowerCase, Source
 
 
 class PlacementSettings(SettingsGroup):
-    device: Annotated[Literal["auto", "cuda", "cpu"], BeforeValidator(device_name)] = setting(
-        DEVICE_HELP, "auto", may_change=True
-    )
+    help_heading = "hardware and DeepSpeed"
+
+    device: Device = setting(DEVICE_HELP, "auto", may_change=True)
     ds_config: Source = setting(
         f"a DeepSpeed JSON file, or one of {', '.join(DS_CONFIGS)}",
         "zero1",

@@ -18,6 +18,8 @@ from outrigger_data.limits import LONGEST_TIMEOUT
 
 
 class RunSettings(SettingsGroup):
+    help_heading = "saving, resuming and monitoring"
+
     output_dir: FullPath = setting("the run folder", also=("--output",), may_change=True)
     seed: int = setting("seeds the weights, the order and the views", 0, ge=0, lt=2**63)
     save_every: int | None = setting(
@@ -45,18 +47,21 @@ class RunSettings(SettingsGroup):
     time_limit: Seconds | None = setting(
         "save and pause after so long: seconds, or as in 90m, 3.5h, 2d or 23:50:00",
         None,
+        metavar="TIME",
         may_change=True,
         gt=0,
     )
     timeout: Annotated[Seconds, up_to(LONGEST_TIMEOUT)] = setting(
         "end the job, with each rank's stack in the log, when it makes no progress for so long",
         600.0,
+        metavar="TIME",
         may_change=True,
         ge=1,
     )
     val_data: Data | None = setting(
         "labelled shards for a kNN score during the run; segmentation shards give dense kNN's mIoU",
         None,
+        several="DATA",
         may_change=True,
         repr=False,
     )

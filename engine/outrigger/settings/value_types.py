@@ -2,12 +2,14 @@
 
 import os
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, TypeAdapter
 
+from outrigger_data.limits import LARGEST_CROP, MOST_PROCESSES
 from outrigger_data.paths import full_path, is_url, with_home
 from outrigger_data.storage.data_patterns import absolute
 from outrigger_data.storage.redaction import without_secrets
@@ -24,13 +26,58 @@ def up_to(most: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-FullPath = Annotated[
-    Path,
-    BeforeValidator(lambda value: with_home(value) if isinstance(value, str) else value),
-    AfterValidator(full_path),
-]
+def _as_text(value: Any) -> Any:
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else value
+
+
+def _local(value: Any) -> Any:
+    return with_home(value) if isinstance(value, str | os.PathLike) else value
+
+
+def _in_bytes(value: Any) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(str(value)))
+    except ValueError:
+        raise ValueError("it should be a size such as 500MB or 2GiB") from None
+    if size < 10_240:
+        raise ValueError("that is too small; give a unit, as in 500MB")
+    return size
+
+
+def _from_percent(value: Any) -> Any:
+    percent = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?%", str(value))
+    return float(percent[1]) / 100 if percent else value
+
+
+def _is_a_share(value: float) -> float:
+    if not 0 <= value < 1:
+        raise ValueError("it should be a share below 1, such as 0.01 or 1%")
+    return value
+
+
+LocalPath = Annotated[Path, BeforeValidator(_local)]
+FullPath = Annotated[LocalPath, AfterValidator(full_path)]
+Size = Annotated[int, BeforeValidator(_in_bytes)]
+Share = Annotated[float, BeforeValidator(_from_percent), AfterValidator(_is_a_share)]
+Count = Annotated[int, Field(ge=1)]
+CropSize = Annotated[Count, up_to(LARGEST_CROP)]
+Workers = Annotated[int, Field(ge=0), up_to(MOST_PROCESSES)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+FromDigits = BeforeValidator(lambda value: int(value) if str(value).isdecimal() else value)
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+if TYPE_CHECKING:  # for the API's signatures: what a caller may pass, and not what it becomes
+    AnyPath = str | os.PathLike[str]
+    AnySize = str | int
+    Column = str | int
+    Name = AnyPath
+    Names = Name | Sequence[Name]
+else:
+    AnyPath, AnySize, Column = LocalPath, Size, str
+    Name = Annotated[str, BeforeValidator(_as_text)]
+    """A path, or a name or URL that `Path` would garble."""
+    Names = Annotated[list[Name], OneOrMore, Field(min_length=1)]
 
 
 DS_CONFIGS = ("zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")

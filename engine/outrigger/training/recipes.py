@@ -1,7 +1,5 @@
 """Recipes: from a YAML file and flags to checked settings, and back to `config.yaml`."""
 
-import difflib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +8,19 @@ from pydantic import ValidationError
 from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings, open_methods
 from outrigger.runtime.zero.config.file_defaults import defaults_from
 from outrigger.runtime.zero.config.reading import read_config
+from outrigger.settings.checking import in_words, suggestion
 from outrigger.settings.definitions import Settings, overridden
 from outrigger.settings.fields import declared, flag
 from outrigger.settings.shipped_files import shipped_recipes
 from outrigger.settings.yaml_files import as_yaml, parse_yaml
-from outrigger_data.errors import UserError, shortened, some
+from outrigger_data.errors import UserError, some
 from outrigger_data.paths import full_path
-from outrigger_data.storage.redaction import PIPE, without_secrets
+from outrigger_data.storage.redaction import PIPE
 
 VERSION = 1
 
 # These steer one invocation. In config.yaml they would keep it from repeating the run.
 NOT_SAVED = {"resume", "stop_after", "allow_change"}
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The dashes that every flag starts with are no likeness."""
-    names = {name.lstrip("-"): name for name in known}
-    close = difflib.get_close_matches(word.lstrip("-"), list(names), n=1, cutoff=0.8)
-    return f"; did you mean {names[close[0]]}?" if close else ""
 
 
 def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
@@ -66,19 +58,12 @@ def _checked(
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            reason = problem["msg"].removeprefix("Value error, ")
-            name = str(problem["loc"][0]) if problem["loc"] else None
-            if name is None:
-                problems.append(reason)
-            elif problem["type"] == "missing":
-                about = method_settings()[method].model_fields[name].description
-                problems.append(f"{flag(name)} is required ({about})")
-            elif problem["type"] == "extra_forbidden":
+            if problem["type"] == "extra_forbidden":
+                name = str(problem["loc"][0])
                 owners = [m for m in method_settings() if name in method_settings()[m].model_fields]
                 problems.append(f"{origin(name)} belongs to {' and '.join(owners)}, not {method}")
             else:
-                reason = reason.replace("Input should", "it should")
-                problems.append(f"{origin(name)} is {_shown(problem['input'])}, but {reason}")
+                problems.append(in_words(problem, method_settings()[method], origin))
         raise UserError(some(problems, "; ")) from None
     # Recipes are passed around, and reading one must not run its author's commands.
     for name in {"data", "val_data"} & from_recipe.keys() - flags.keys():
@@ -88,15 +73,6 @@ def _checked(
                 f"give it to {flag(name)}"
             )
     return settings
-
-
-def _shown(value: Any) -> str:
-    """A command with `: ` in it, left unquoted, reaches us as a mapping."""
-    if isinstance(value, dict):
-        return "a mapping"
-    if isinstance(value, list):
-        return shortened(f"[{', '.join(map(_shown, value))}]")
-    return shortened(repr(without_secrets(value) if isinstance(value, str) else value))
 
 
 def read_recipe(path: Path) -> dict[str, Any]:

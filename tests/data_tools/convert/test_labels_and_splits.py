@@ -77,7 +77,7 @@ def test_minus_one_is_a_class_beside_one_alone_or_on_a_scale(labelled):
 
 
 def test_a_word_that_may_be_a_class_or_missing_needs_na_values(labelled):
-    with pytest.raises(UserError, match="`--na-values None`"):
+    with pytest.raises(UserError, match="`na_values='None'`"):
         labelled(["scratch", "None", ""])
     assert labelled(["scratch", "None", ""], na_values=[]) == ["scratch", "None", False]
     assert labelled(["scratch", "None", ""], na_values=["none"]) == ["scratch", False, False]
@@ -127,7 +127,7 @@ def test_a_lists_remarks_are_no_labels(tmp_path):
 def test_columns_that_are_not_one_hot_are_refused(tmp_path):
     images, file = folder_of(tmp_path / "in", NAMES), tmp_path / "labels.csv"
     put(file, b"id,cat,dog\na1,1,0\na2,1,1\n")
-    with pytest.raises(UserError, match=r"line 3 is not one-hot.*--label-column"):
+    with pytest.raises(UserError, match=r"line 3 is not one-hot.* label_column"):
         shard(images, label_table=file)
     put(file, b"id,age,cat,dog\na1,7,1,0\na2,9,0,1\n")
     with pytest.raises(UserError, match="several one-hot ones as A,B,C"):
@@ -182,7 +182,7 @@ def test_the_classes_are_the_folders_that_tell_images_apart(tmp_path, names, exp
 
 def test_two_levels_that_could_be_the_classes_need_label_level(tmp_path):
     images = folder_of(tmp_path / "in", [f"{a}/{b}/0.png" for a in "xy" for b in ("bad", "ok")])
-    with pytest.raises(UserError, match="--label-level 1 for x, y, --label-level 2 for bad, ok"):
+    with pytest.raises(UserError, match="label_level=1 for x, y, label_level=2 for bad, ok"):
         shard(images)
     assert labels(images, label_level=2) == ["bad", "ok"] * 2
     with pytest.raises(UserError, match="has no splits"):

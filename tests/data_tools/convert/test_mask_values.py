@@ -50,7 +50,7 @@ def smoothed(mask, how):
     return np.asarray(Image.fromarray(mask).resize((30, 20), how))
 
 
-DEEP = stripes(0, 1, 2, 3, 5000, dtype="u2")
+UINT16 = stripes(0, 1, 2, 3, 5000, dtype="u2")
 PALETTE = np.tile(COLOURS.T.astype("u2") * 257, 64)
 DISC = (np.hypot(*(np.indices((32, 48)) - [[[16]], [[24]]])) < 11).astype(np.uint8) * 255
 STORED = {
@@ -70,9 +70,9 @@ STORED = {
     "-1 and 1": (tiff(stripes(-1, 1, dtype="i1")), "-1 1"),
     "int64": (tiff(stripes(2**40, -(2**63), 1, 0, dtype="i8")), f"{2**40} - 1 0"),
     "uint64": (tiff(stripes(2**64 - 1, 1, 0, dtype="u8"), byteorder=">"), "- 1 0"),
-    "16-bit RGB": (imagecodecs.png_encode(np.dstack([DEEP] * 3)), "0 1 2 3 5000"),
+    "16-bit RGB": (imagecodecs.png_encode(np.dstack([UINT16] * 3)), "0 1 2 3 5000"),
     "16-bit red": (
-        tiff(np.dstack([DEEP, DEEP * 0, DEEP * 0]), photometric="rgb"),
+        tiff(np.dstack([UINT16, UINT16 * 0, UINT16 * 0]), photometric="rgb"),
         "0 #010000 #020000 #030000 5000,0,0",
     ),
     "white among colours": (coloured((255,) * 3, (0, 0, 255), (0,) * 3), "255 #0000ff 0"),
@@ -130,10 +130,10 @@ def test_a_mask_that_cannot_be_known_is_refused(tmp_path):
         (tiff(np.dstack(layers[:2]), planarconfig="contig"), "2 bands that are not colours"),
         (tiff(stripes(255, 0), compression="jpeg"), "lossy mask"),
         (tiff(stripes(0.5, 0, dtype="f4")), "fractions"),
-        (stripes(*[255] * 5, *[127] * 15, 0), "`--ignore` if 255 is a class"),
-        (stripes(*[255] * 4, *[170] * 8, *[85] * 8, 0), "`--ignore` if 255 is a class"),
-        (stripes(65535, 32767, 32767, 0, dtype="u2"), "`--ignore 65535` if it is void"),
-        (stripes(256, 255, 254, 1, 0, dtype="u2"), "`--ignore` if 255 is a class"),
+        (stripes(*[255] * 5, *[127] * 15, 0), "`ignore=[]` if 255 is a class"),
+        (stripes(*[255] * 4, *[170] * 8, *[85] * 8, 0), "`ignore=[]` if 255 is a class"),
+        (stripes(65535, 32767, 32767, 0, dtype="u2"), "`ignore=65535` if it is void"),
+        (stripes(256, 255, 254, 1, 0, dtype="u2"), "`ignore=[]` if 255 is a class"),
         (smoothed(np.eye(47, 61, dtype="u1") * 255, Image.Resampling.BILINEAR), "with smoothing"),
         (smoothed(levels, Image.Resampling.BILINEAR), "with smoothing"),
         (smoothed(COLOURS[DISC // 255], Image.Resampling.BILINEAR), "with smoothing"),
@@ -147,7 +147,7 @@ def test_a_palette_with_black_elsewhere_than_0_needs_ignore_for_pairs(tmp_path):
     mask = Image.fromarray(stripes(0, 0, 1))
     mask.putpalette(COLOURS[[1, 0]].tobytes())
     read(tmp_path, encoded(mask))
-    with pytest.raises(UserError, match="`--ignore 0` or `--ignore '#000000'`"):
+    with pytest.raises(UserError, match="`ignore=0` or `ignore='#000000'`"):
         outrigger.shard(tmp_path, tmp_path / "pairs", kind="masks")
 
 

@@ -137,9 +137,9 @@ def test_max_size_takes_units(tmp_path):
         ("text out", "found no image files under text"),
         ("in in", "is the source itself"),
         ("in in/a.png", "is a file"),
-        ("in out --max-size lots", "'lots' is not a size"),
+        ("in out --max-size lots", "'lots', but it should be a size"),
         ("in out --max-size 500", "give a unit"),
-        ("in out --max-samples 0", "'0' is not a whole number from 1"),
+        ("in out --max-samples 0", "'0', but it should be greater than or equal to 1"),
     ],
 )
 def test_a_mistake_is_one_line(tmp_path, monkeypatch, capsys, arguments, message):
@@ -156,7 +156,7 @@ def test_the_data_commands_start_without_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_real_awkward_images_keep_their_bytes_unless_deep(shared_data, tmp_path):
+def test_real_awkward_images_keep_their_bytes_unless_over_8_bits(shared_data, tmp_path):
     assert shard(shared_data / "awkward", tmp_path) == 0
     stored = stock_samples(tmp_path)
     assert len(stored) == 21

@@ -269,7 +269,7 @@ def test_the_pairs_of_one_photo_spread_over_the_set_with_any_workers(tmp_path):
         (["coco-stuff"], "has no train2017"),
         (["label-maps", "--aug"], "leave it out with --layout label-maps"),
         (["label-maps", "--min-area", "0.5"], "more than 50% of its photo"),
-        (["label-maps", "--min-area", "5"], "'5' is not a share"),
+        (["label-maps", "--min-area", "5"], "'5', but it should be a share"),
         (["label-maps", "--ignore", "0,255"], "put spaces between several"),
     ],
 )
@@ -295,5 +295,5 @@ def test_real_pairs_rebuild_their_photos(shared_data, tmp_path, folder, layout, 
 
 def test_real_ade20k_gives_36_pairs(shared_data, tmp_path):
     root = shared_data / "segmentation/ADE20K_2021_17_01"
-    assert shard(root, tmp_path, "ade20k", "--strict", "--resize", 64) == 0
+    assert shard(root, tmp_path, "ade20k", "--strict", "--resize", 64, "-j", 0) == 0
     assert len(stock_samples(tmp_path)) == 36

@@ -1,4 +1,7 @@
 import json
+import pickle
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,6 +83,41 @@ def test_verify_decodes_every_image_with_any_workers(tmp_path, capsys):
     write_dataset(given, tmp_path, max_samples=100)
     assert inspect(tmp_path, "--verify", "-j", 2) == 1
     assert "sample 000000150 (150): damaged image" in capsys.readouterr().err
+
+
+def test_verify_reads_with_webdataset_and_unpickles_nothing(tmp_path, monkeypatch, capsys):
+    from webdataset import tariterators
+
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "unpickled",)
+
+    def group_by_keys(files, real=tariterators.group_by_keys):
+        return (seen.append(sample) or sample for sample in real(files))
+
+    seen, trap = [], pickle.dumps(Trap())
+    monkeypatch.setattr(tariterators, "group_by_keys", group_by_keys)
+    write_dataset([Sample((encoded(noise(0)),), ("png",), 0, "a")], tmp_path / "d", classes="a")
+    with tarfile.open(file := next((tmp_path / "d").glob("*.tar"))) as tar:
+        member = tar.getmember("000000000.json")
+    member.name, member.size = "000000000.pyd", len(trap)
+    with file.open("r+b") as stream:
+        stream.seek(member.offset)
+        stream.write(member.tobuf() + trap)
+    assert inspect(tmp_path / "d", "--verify") == 1
+    assert "its json or cls field is damaged" in capsys.readouterr().err
+    assert [sample["pyd"] for sample in seen] == [trap] and not (tmp_path / "unpickled").exists()
+
+
+def test_verify_finds_what_only_webdataset_refuses(data, capsys):
+    with tarfile.open(file := data / "shard-000001.tar") as tar:
+        member = tar.getmember("000000004.json")
+    member.name = "000000004.PNG"  # the library ignores an extension's case
+    with file.open("r+b") as stream:
+        stream.seek(member.offset)
+        stream.write(member.tobuf())
+    assert inspect(data, "--verify") == 1
+    assert "webdataset cannot read it: 000000004." in capsys.readouterr().err
 
 
 def cells(file, cell):
