@@ -1,4 +1,4 @@
-"""The most that an input may ask for. Each is far above any real use; see docs/limits.md."""
+"""The most that an input may ask for, far above any real use. See docs/reference/limits.md."""
 
 MOST_SHARDS = 1_000_000
 MOST_SHARDS_AN_EPOCH = 10_000_000
@@ -19,7 +19,7 @@ LARGEST_IMAGE = 1 << 30
 LARGEST_SEGMENT = 2 << 30
 """Of a TIFF's strip or tile, once decoded."""
 LARGEST_WHOLE_SCENE = 250_000_000
-"""Pixels of a deep PNG or JPEG 2000 file under `--tile`. Unlike a TIFF, it is decoded whole."""
+"""Pixels of a 16-bit PNG or JPEG 2000 file under `--tile`. Unlike a TIFF, it is decoded whole."""
 LARGEST_JSON_FIELD = 64 << 20
 LARGEST_EXTENDED_HEADER = 1 << 20
 LONGEST_MEMBER_NAME = 4096

@@ -1,5 +1,5 @@
 # SemCL on ResNet-18, for a few hundred photos
-# docs/segmentation.md has the measurements; check yours by --val-data.
+# docs/methods/semcl.md has the measurements; check yours by --val-data.
 method: semcl
 pretrained: resnet18.a1_in1k
 freeze_bn: true

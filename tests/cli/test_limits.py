@@ -21,7 +21,7 @@ from support.harness import TinyConvNet, as_encoder
 from support.labelled_sets import write_model, write_set
 from support.paths import ROOT
 
-DOCS = (ROOT / "docs/limits.md").read_text("utf-8")
+DOCS = (ROOT / "docs/reference/limits.md").read_text("utf-8")
 TRAIN = "train --data d --output-dir o"
 DEEP = "[" * 50_000 + "]" * 50_000
 GB = 10**9

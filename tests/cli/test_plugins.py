@@ -1,4 +1,4 @@
-"""The plug-ins of docs/examples, run with the commands of docs/extending.md."""
+"""The plug-ins of docs/examples, run with the commands of docs/tasks/plugins.md."""
 
 import importlib
 import re
@@ -21,7 +21,7 @@ from support.labelled_sets import write_model
 from support.paths import ROOT
 from support.sample_data import write_images
 
-PAGE = (ROOT / "docs/extending.md").read_text()
+PAGE = (ROOT / "docs/tasks/plugins.md").read_text()
 SHORT = "--cropsize 16 -b 12 --iters 4 -j 0 --precision fp32"
 
 

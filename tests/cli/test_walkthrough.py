@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, in order, on a tiny encoder and generated images."""
+"""The commands of docs/tasks/from-scratch.md, on a tiny encoder and generated images."""
 
 import re
 import runpy
@@ -12,7 +12,7 @@ import outrigger
 from support.jobs import in_fresh_process, on_hosts
 from support.paths import ROOT
 
-PAGE = (ROOT / "docs/walkthrough.md").read_text().replace("\\\n", "")
+PAGE = (ROOT / "docs/tasks/from-scratch.md").read_text().replace("\\\n", "")
 SMALLER = {
     "outrigger train": "-a test_resnet -b 12 --epochs 1 --warmup-epochs 0 -j 0",
     "outrigger eval": "-j 0",

@@ -25,7 +25,7 @@ from support.paths import ROOT
 from support.sample_data import png, write_images
 
 IMAGE = png(np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8))
-PAGE = (ROOT / "docs/views.md").read_text()
+PAGE = (ROOT / "docs/tasks/augmentations.md").read_text()
 
 
 def noise(image, rng):
