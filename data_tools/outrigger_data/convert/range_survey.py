@@ -1,4 +1,4 @@
-"""Finding one range for all deep images of a data set, from a seeded sample of their pixels."""
+"""One percentile range for a data set's 16-bit and float images, from a sample of their pixels."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -31,12 +31,12 @@ class Probe:
 
 
 def sample_pixels(scaling: Scaling, seed: int, probe: Probe) -> np.ndarray | None:
-    """Return `(pixels, 3)` values, with NaN for nodata; None unless the image is deep."""
+    """Return `(pixels, 3)` values, with NaN for nodata; None for an 8-bit image."""
     most = LARGEST_WHOLE_SCENE if probe.is_scene else MAX_PIXELS
     # What is wrong with a file is reported when it is written.
     with suppress(UnreadableImage, OSError, Skip), open_file(probe.content) as stream:
         raster = open_raster(stream, scaling.bands is not None, most)
-        if raster is None or not raster.is_deep:
+        if raster is None or raster.is_8_bit:
             return None
         box = probe.box or raster.whole
         if (pixels := box.height * box.width) > most:

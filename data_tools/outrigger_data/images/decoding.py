@@ -46,7 +46,7 @@ _INVERSE = {
 }
 """Every other turn undoes itself."""
 
-_DEEP_COLOUR = re.compile(r"'(RGB[AX]?|LA);16[BLN]'")
+_16_BIT_COLOUR = re.compile(r"'(RGB[AX]?|LA);16[BLN]'")
 """Pillow's raw modes for PNG and TIFF that keep only the high byte of each value."""
 
 
@@ -72,10 +72,11 @@ def load(data: bytes) -> Image.Image:
                 raise Image.DecompressionBombError
             # Loading forgets both of these, and turns a TIFF upright.
             applied = upright_turn(image) if image.format == "TIFF" else None
-            deep = _DEEP_COLOUR.search(str(opened.tile[:1]))
+            is_16_bit = _16_BIT_COLOUR.search(str(opened.tile[:1]))
             image.load()
-            if deep or applied is not None:
-                image = _as_stored(_deep_colour(data) if deep else image, image, applied)
+            if is_16_bit or applied is not None:
+                pixels = _decode_16_bit_colour(data) if is_16_bit else image
+                image = _as_stored(pixels, image, applied)
     except UnidentifiedImageError:
         raise UnreadableImage(f"not an image in a known format ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
@@ -101,7 +102,7 @@ def _too_large(most: int) -> UnreadableImage:
     )
 
 
-def _deep_colour(data: bytes) -> Image.Image:
+def _decode_16_bit_colour(data: bytes) -> Image.Image:
     """Decode all 16 bits with OpenCV, which, like Pillow, turns a TIFF upright and not a PNG."""
     import cv2  # slow to import, seldom needed
 
@@ -162,10 +163,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_8_bits(pixels: np.ndarray) -> np.ndarray:
-    """Scale deep values, which Pillow would clip to white or cut to their high byte.
+    """Scale 16-bit and float values, which Pillow would clip to white or cut to their high byte.
 
     Sensors store 10 or 12 bits in 16, and dividing those by 65,535 leaves a black image. So white
-    is the top of the smallest usual range that holds every value. `shard` stores no deep image:
+    is the top of the smallest usual range that holds every value. `shard` stores only 8 bits:
     this serves other tools' tars and earlier releases' shards, whose runs must keep their pixels.
     """
     values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0).clip(min=0)

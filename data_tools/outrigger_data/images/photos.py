@@ -58,14 +58,14 @@ def read_photo(stream: IO[bytes], scaling: Scaling) -> Photo:
 
 def read_window(raster: Raster, box: Box, scaling: Scaling) -> Window:
     scaling.chosen(raster)
-    if raster.is_deep and scaling.range is None:
+    if not raster.is_8_bit and scaling.range is None:
         raise RangeNeeded  # before the work of decoding
     return Window.read(raster, box, scaling)
 
 
 def photo_of(window: Window, box: Box) -> Photo:
     raster, pixels, remarks = window.raster, window.to_8_bits(box), window.remarks
-    if raster.is_deep:
+    if not raster.is_8_bit:
         remarks += (SCALED + raster.dtype.name,)
         if np.isin(pixels[::4, ::4], (0, 255)).mean() > 0.99:
             remarks += (CLIPPED,)
@@ -118,17 +118,17 @@ def _as_raster(stored: Image.Image, scaling: Scaling) -> Raster:
 
 
 def _load(data: bytes) -> tuple[bytes, Image.Image]:
-    """Also return the file, mended if it had a flaw that cost no pixel."""
+    """Also return the file, repaired if it had a flaw that cost no pixel."""
     try:
         return data, decoding.load(data)
     except UnreadableImage:
-        if (mended := _mended(data)) != data:
+        if (repaired := _repaired(data)) != data:
             with suppress(UnreadableImage):
-                return mended, decoding.load(mended)
+                return repaired, decoding.load(repaired)
         raise
 
 
-def _mended(data: bytes) -> bytes:
+def _repaired(data: bytes) -> bytes:
     if data.startswith(b"\xff\xd8"):  # if more than the marker is gone, the decoder notices
         return data if data.endswith(_END_OF_JPEG) else data.removesuffix(b"\xff") + _END_OF_JPEG
     if not data.startswith(b"\x89PNG"):

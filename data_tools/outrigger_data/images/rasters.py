@@ -1,4 +1,4 @@
-"""Images as instruments store them: any sample type, any number of bands, read by the window."""
+"""16-bit, float and multispectral images, read by the window: TIFF, PNG, JPEG 2000 and PPM."""
 
 import io
 import logging
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ _JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
 _PNM = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d{1,9})){3}\s")
 _GDAL_NODATA = 42113
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
+_LERC = 34887
 _MOST_TRAILING_BANDS = 32
 _ROWS_AT_ONCE = 32
 
@@ -58,12 +60,12 @@ class Raster:
     """The 8-bit colour of each value, `(values, 3)`, if the values are indices."""
 
     @property
-    def is_deep(self) -> bool:
-        return self.dtype != np.uint8
+    def is_8_bit(self) -> bool:
+        return self.dtype == np.uint8
 
     @property
     def is_ordinary(self) -> bool:
-        return not self.is_deep and self.frames == 1 and self.bands == (3 if self.is_rgb else 1)
+        return self.is_8_bit and self.frames == 1 and self.bands == (3 if self.is_rgb else 1)
 
     @property
     def whole(self) -> Box:
@@ -115,13 +117,16 @@ class Tiff(Raster):
             premultiplied=extras == [1],
             inverted=page.photometric.name == "MINISWHITE",
             lossy=page.compression in _JPEG_COMPRESSIONS,
-            frames=frames,
+            frames=frames * page.imagedepth,
             turn=decoding.TO_UPRIGHT.get(page.tags.valueof("Orientation", 1)),
         )
         if indexed:  # of 16 bits by the standard, and of 8 from some programs
             self.palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
         with suppress(TypeError, ValueError):
             self.nodata = float(page.tags.valueof(_GDAL_NODATA))
+        if self.lossy and page.photometric.name == "RGB" and page.shaped[0] > 1:
+            # Or tifffile would ask the JPEG decoder for RGB from each band's plane.
+            page.photometric = type(page.photometric).MINISBLACK
 
     @cached_property
     def segment(self) -> tuple[int, int]:
@@ -131,6 +136,7 @@ class Tiff(Raster):
         return min(_ROWS_AT_ONCE if page.is_final else page.rowsperstrip, self.height), self.width
 
     def read(self, box: Box, bands: Sequence[int]) -> np.ndarray:
+        """tifffile's `asarray` and `segments` would decode the whole scene for each window."""
         (height, width), first = self.segment, self._pages[0]
         together = first.shaped[-1]  # the bands in one segment
         if height * width * together * self.dtype.itemsize > LARGEST_SEGMENT:
@@ -140,45 +146,64 @@ class Tiff(Raster):
             )
         out = np.zeros((box.height, box.width, len(bands)), self.dtype)
         bottom, right = box.top + box.height, box.left + box.width
+        tops = range(box.top - box.top % height, bottom, height)
+        lefts = range(box.left - box.left % width, right, width)
         with reading():
             for plane in {band // together for band in bands}:
                 places = [n for n, band in enumerate(bands) if band // together == plane]
                 picked = [bands[n] % together for n in places]
-                for top in range(box.top - box.top % height, bottom, height):
-                    for left in range(box.left - box.left % width, right, width):
-                        rows = slice(max(box.top - top, 0), bottom - top)
-                        columns = slice(max(box.left - left, 0), right - left)
-                        part = self._decode(plane, top, left)[rows, columns][..., picked]
-                        y, x = max(top - box.top, 0), max(left - box.left, 0)
-                        out[y : y + part.shape[0], x : x + part.shape[1], places] = part
+                for top, left in product(tops, lefts):
+                    rows = slice(max(box.top - top, 0), bottom - top)
+                    columns = slice(max(box.left - left, 0), right - left)
+                    part = self._decode(plane, top, left)[rows, columns][..., picked]
+                    y, x = max(top - box.top, 0), max(left - box.left, 0)
+                    out[y : y + part.shape[0], x : x + part.shape[1], places] = part
         return out
 
     def _decode(self, plane: int, top: int, left: int) -> np.ndarray:
-        """Return the segment at this corner, `(rows, columns, bands)`."""
+        """Return the strip or tile at this corner, `(rows, columns, bands)`."""
         page, plane = (self._pages[plane], 0) if len(self._pages) > 1 else (self._pages[0], plane)
-        (height, width), together = self.segment, page.shaped[-1]
+        (height, width), file = self.segment, page.parent.filehandle
+        planes, depth, _, _, together = page.shaped
         if page.is_final and not page.is_tiled:  # its one strip may be the whole scene
-            row = self.width * together * self.dtype.itemsize
-            start = page.dataoffsets[0] + (plane * self.height + top) * row
-            stored = _stored_bytes(page, start, min(height, self.height - top) * row)
+            first_row, row = plane * depth * self.height + top, self.width * together
+            file.seek(page.dataoffsets[0] + first_row * row * self.dtype.itemsize)
             dtype = self.dtype.newbyteorder(page.parent.byteorder)
-            return np.frombuffer(stored, dtype).reshape(-1, self.width, together)
-        down, across = math.ceil(self.height / height), math.ceil(self.width / width)
-        index = (plane * down + top // height) * across + left // width
-        if not page.databytecounts[index]:  # GDAL leaves out a tile that has no data
-            return np.full((height, width, together), page.nodata, self.dtype)
-        stored = _stored_bytes(page, page.dataoffsets[index], page.databytecounts[index])
-        return page.decode(stored, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)[
-            0
-        ][0]
+            values = file.read_array(dtype, min(height, self.height - top) * row)
+            return values.reshape(-1, self.width, together)
+        index = plane * (math.prod(page.chunked) // planes)
+        index += top // height * math.ceil(self.width / width) + left // width
+        start, size = page.dataoffsets[index], page.databytecounts[index]
+        if not size:  # GDAL leaves out a tile that is all nodata
+            return np.full((height, width, together), self._fill, self.dtype)
+        if start + size > file.size:
+            raise ValueError("the file is cut short")
+        file.seek(start)
+        data = file.read(size)
+        if page.compression == _LERC and self.dtype.kind == "f":
+            return _lerc_with_nan(data, together)
+        decoded = page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+        return decoded[0][0]
+
+    @property
+    def _fill(self) -> float:
+        """tifffile's `page.nodata` is 0 for the usual -3.4028235e38, and for 32767 in int16."""
+        if self.dtype.kind not in "iu":
+            return self.nodata or 0
+        limits = np.iinfo(self.dtype)
+        return np.nan_to_num(self.nodata or 0).clip(limits.min, limits.max)
 
 
-def _stored_bytes(page: Any, start: int, size: int) -> bytes:
-    file = page.parent.filehandle
-    if start + size > file.size:
-        raise ValueError("the file is cut short")
-    file.seek(start)
-    return file.read(size)
+def _lerc_with_nan(data: bytes, bands: int) -> np.ndarray:
+    """LERC stores NaN as a validity mask, which tifffile drops."""
+    import imagecodecs
+
+    values, valid = imagecodecs.lerc_decode(data, masks=True)
+    if valid is not None:
+        values[~valid] = np.nan
+        if valid.ndim == 3:  # bands with masks of their own come first
+            values = np.moveaxis(values, 0, -1)
+    return values.reshape(*values.shape[:2], bands)
 
 
 def is_tiff(stream: IO[bytes]) -> bool:
@@ -192,7 +217,7 @@ def open_raster(
     most_pixels: int = MAX_PIXELS,
     indices: bool = False,
 ) -> Raster | None:
-    """Open a TIFF, or decode another deep image. None leaves the file to Pillow.
+    """Open a TIFF, or decode a 16-bit PNG, JPEG 2000 or PPM. None leaves the file to Pillow.
 
     With `indices`, as for a mask, that includes TIFFs with a palette or with fewer than 8 bits.
     """
@@ -203,9 +228,9 @@ def open_raster(
         head = stream.read(1 << 12)
         if head.startswith(_PNG) and head[24:25] == b"\x10":
             size = int.from_bytes(head[16:20]) * int.from_bytes(head[20:24])
-            return _deep_png(_rest(head, stream, size, most_pixels))
+            return _png_16_bit(_rest(head, stream, size, most_pixels))
         if head.startswith(_JPEG_2000):
-            return _deep_jpeg_2000(head + stream.read(), most_pixels)
+            return _jpeg_2000(head + stream.read(), most_pixels)
         if (match := _PNM.match(head)) and int(match[1]) > 255:
             import cv2  # slow to import, seldom needed
 
@@ -220,14 +245,14 @@ def _rest(head: bytes, stream: IO[bytes], pixels: int, most_pixels: int) -> byte
     return head + stream.read()
 
 
-def _deep_png(data: bytes) -> Raster:
+def _png_16_bit(data: bytes) -> Raster:
     import imagecodecs
 
     turn = decoding.upright_turn(Image.open(io.BytesIO(data))) if b"eXIf" in data else None
     return InMemory(imagecodecs.png_decode(data), turn=turn)
 
 
-def _deep_jpeg_2000(data: bytes, most_pixels: int) -> Raster | None:
+def _jpeg_2000(data: bytes, most_pixels: int) -> Raster | None:
     import imagecodecs
 
     size = data[data.index(_JPEG_2000[1]) + 8 :][:35]  # the SIZ marker's fields
@@ -243,17 +268,23 @@ def _open_tiff(stream: IO[bytes], frames_as_bands: bool, indices: bool) -> Raste
 
     stream.seek(0)
     try:
-        file = tifffile.TiffFile(stream, name="image.tif")
-        page: Any = file.pages.first
+        file: Any = tifffile.TiffFile(stream, name="image.tif")
+        page = file.pages.first
         colours = page.photometric.name
     except Exception:  # Pillow may forgive it, or else names the damage
         return None
-    plain = colours in ("MINISBLACK", "MINISWHITE", "RGB") or (indices and colours == "PALETTE")
+    # An ImageJ file's palette is a lookup table for display, over measured values.
+    has_values = indices or (file.is_imagej and file.pages.is_multipage)
+    plain = colours in ("MINISBLACK", "MINISWHITE", "RGB") or (has_values and colours == "PALETTE")
     is_jpeg = colours == "YCBCR" and page.compression in _JPEG_COMPRESSIONS
     if not (plain or is_jpeg) or page.dtype is None or (page.bitspersample < 8 and not indices):
+        count = sum(one.shape == page.shape and not one.keyframe.is_mask for one in file.pages)
+        if count > 1:  # Pillow would give the first, without a word
+            raise UnreadableImage(f"it has {count} pages; save each as an image")
         return None
-    if not file.pages.is_multipage:
-        return Tiff([page], 1)
+    if not file.pages.is_multipage:  # over 4 GB, ImageJ lists only a stack's first page
+        is_stack = (file.is_imagej or file.is_shaped) and file.series[0].is_truncated
+        return Tiff([page], file.series[0].size // page.size if is_stack else 1)
     series = file.series[0]
     outer = dict(zip(series.axes, series.shape[: series.ndim - page.ndim], strict=False))
     if series.axes == "QYX" and series.shape[2] <= min(

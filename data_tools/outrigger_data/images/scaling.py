@@ -30,7 +30,7 @@ class UnclearBands(UnreadableImage):
 
 
 class RangeNeeded(Exception):
-    """A deep image was met before the data set's range was known."""
+    """An image of high bit depth was met before the data set's range was known."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Scaling:
     bands: tuple[int, ...] | None = None
     """Those that become red, green and blue, counted from 1."""
     range: tuple[tuple[float, float], ...] | None = None
-    """For each of the three, the values of a deep image that become 0 and 255."""
+    """For each of the three, the 16-bit or float values that become 0 and 255."""
     nodata: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -160,7 +160,7 @@ class Window:
 
     def _opaque_levels(self, where: tuple[slice, slice]) -> np.ndarray:
         levels = self.values[where]
-        if self.raster.is_deep:
+        if not self.raster.is_8_bit:
             if self.scaling.range is None:
                 raise RangeNeeded
             values = self.measured(where)

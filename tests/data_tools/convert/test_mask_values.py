@@ -1,6 +1,7 @@
 """However a mask was stored and named, its classes are those that were drawn."""
 
 import io
+import re
 
 import imagecodecs
 import numpy as np
@@ -138,7 +139,7 @@ def test_a_mask_that_cannot_be_known_is_refused(tmp_path):
         (smoothed(levels, Image.Resampling.BILINEAR), "with smoothing"),
         (smoothed(COLOURS[DISC // 255], Image.Resampling.BILINEAR), "with smoothing"),
     ]:
-        with pytest.raises(UserError, match=message):
+        with pytest.raises(UserError, match=re.escape(message)):
             read(tmp_path, mask)
     assert read(tmp_path, stripes(255, 127, 0), ignore=[])[0, :3].tolist() == ["255", "127", "0"]
 

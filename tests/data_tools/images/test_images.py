@@ -68,13 +68,13 @@ def test_every_mode_becomes_its_rgb_colour(mode, colour, format, expected):
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
 @pytest.mark.parametrize("white", [255, 4095, 65535])
 def test_deep_colour_is_scaled_like_deep_grey(suffix, white):
-    deep = np.rint(PIXELS[..., ::-1] * (white / 255)).astype(np.uint16)
-    assert np.array_equal(decode(cv2.imencode(suffix, deep)[1].tobytes()), PIXELS)
+    uint16 = np.rint(PIXELS[..., ::-1] * (white / 255)).astype(np.uint16)
+    assert np.array_equal(decode(cv2.imencode(suffix, uint16)[1].tobytes()), PIXELS)
 
 
 def test_deep_colour_keeps_its_transparency():
-    deep = np.array([[[0, 819, 4095, 65535], [9, 9, 9, 0]]], np.uint16)
-    assert decode(cv2.imencode(".png", deep)[1].tobytes()).tolist() == [[[255, 51, 0], [255] * 3]]
+    uint16 = np.array([[[0, 819, 4095, 65535], [9, 9, 9, 0]]], np.uint16)
+    assert decode(cv2.imencode(".png", uint16)[1].tobytes()).tolist() == [[[255, 51, 0], [255] * 3]]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -82,17 +82,17 @@ def test_deep_colour_is_turned_once(orientation):
     exif = Image.Exif()
     exif[274] = orientation
     expected = decode(saved(Image.fromarray(PIXELS), exif=exif))
-    deep = PIXELS.astype("<u2")
+    uint16 = PIXELS.astype("<u2")
 
-    png = cv2.imencode(".png", deep[..., ::-1])[1].tobytes()
+    png = cv2.imencode(".png", uint16[..., ::-1])[1].tobytes()
     body = b"eXIf" + exif.tobytes()[6:]
     chunk = struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
     assert np.array_equal(decode(png[:33] + chunk + png[33:]), expected)
 
-    tags = {256: 56, 257: 40, 258: 16, 262: 2, 273: 8, 274: orientation, 277: 3, 279: deep.nbytes}
+    tags = {256: 56, 257: 40, 258: 16, 262: 2, 273: 8, 274: orientation, 277: 3, 279: uint16.nbytes}
     entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
     directory = struct.pack("<H", len(tags)) + entries + bytes(4)
-    tiff = b"II*\0" + struct.pack("<I", 8 + deep.nbytes) + deep.tobytes() + directory
+    tiff = b"II*\0" + struct.pack("<I", 8 + uint16.nbytes) + uint16.tobytes() + directory
     assert np.array_equal(decode(tiff), expected)
 
 
@@ -134,5 +134,5 @@ def test_real_awkward_images_are_upright_and_visible(shared_data):
     assert {(pixels.dtype.name, pixels.shape[2]) for pixels in decoded.values()} == {("uint8", 3)}
     for name in ("hopper_orientation_3.jpg", "hopper_orientation_6.jpg", "hopper.gif"):
         assert np.abs(decoded[name].astype(int) - decoded["hopper.png"]).mean() < 10
-    deep = decoded["16bit.cropped.tif"]  # 291 to 694, of 1023
-    assert (deep.min(), deep.max()) == (73, 173)
+    uint16 = decoded["16bit.cropped.tif"]  # 291 to 694, of 1023
+    assert (uint16.min(), uint16.max()) == (73, 173)

@@ -1,3 +1,5 @@
+"""16-bit, float and multispectral images, and large scenes."""
+
 import io
 import itertools
 import json
@@ -11,7 +13,7 @@ import tifffile
 from PIL import Image, ImageOps, PngImagePlugin
 
 import outrigger
-from outrigger_data.images.decoding import decode
+from outrigger_data.images.decoding import UnreadableImage, decode
 from outrigger_data.images.photos import read_photo
 from outrigger_data.images.rasters import Box, open_raster
 from outrigger_data.images.scaling import Scaling
@@ -57,20 +59,22 @@ def test_every_way_to_store_a_tiff_gives_the_same_pixels(dtype):
         assert np.array_equal(window, values[9:34, 30:41, [2, 0]]), case
 
 
-DEEP = LEVELS.astype(np.uint16) * 16
-BANDS = np.dstack([DEEP[..., :1] // 2, DEEP[..., ::-1], DEEP, DEEP])  # 4 3 2 are red, green, blue
+UINT16 = LEVELS.astype(np.uint16) * 16
+BANDS = np.dstack(
+    [UINT16[..., :1] // 2, UINT16[..., ::-1], UINT16, UINT16]
+)  # 4 3 2 are red, green, blue
 FIRST = BANDS.transpose(2, 0, 1)
 
 
 @pytest.mark.parametrize(
     ("make", "bands"),
     [
-        (lambda: imagecodecs.png_encode(DEEP), None),
-        (lambda: imagecodecs.jpeg2k_encode(DEEP, reversible=True), None),
-        (lambda: cv2.imencode(".ppm", DEEP[..., ::-1])[1].tobytes(), None),
-        (lambda: tiff(DEEP, photometric="minisblack", planarconfig="contig"), None),
-        (lambda: tiff(DEEP, bigtiff=True), None),
-        (lambda: tiff(DEEP.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"}), None),
+        (lambda: imagecodecs.png_encode(UINT16), None),
+        (lambda: imagecodecs.jpeg2k_encode(UINT16, reversible=True), None),
+        (lambda: cv2.imencode(".ppm", UINT16[..., ::-1])[1].tobytes(), None),
+        (lambda: tiff(UINT16, photometric="minisblack", planarconfig="contig"), None),
+        (lambda: tiff(UINT16, bigtiff=True), None),
+        (lambda: tiff(UINT16.transpose(2, 0, 1), imagej=True, metadata={"axes": "CYX"}), None),
         (lambda: tiff(BANDS, photometric="minisblack", planarconfig="contig"), (4, 3, 2)),
         (lambda: tiff(FIRST, photometric="minisblack", planarconfig="separate"), (4, 3, 2)),
         (lambda: tiff(BANDS), (4, 3, 2)),
@@ -89,12 +93,12 @@ def test_other_formats_and_arrangements_of_bands(make, bands):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_deep_image_is_turned_upright(orientation):
+def test_a_16_bit_image_is_turned_upright(orientation):
     exif = Image.Exif()
     exif[274] = orientation
     expected = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(GREY, exif=exif))))
-    deep = GREY.astype(np.uint16)
-    for data in (tiff(deep, extratags=[(274, "H", 1, orientation)]), encoded(deep, exif=exif)):
+    values = GREY.astype(np.uint16)
+    for data in (tiff(values, extratags=[(274, "H", 1, orientation)]), encoded(values, exif=exif)):
         assert np.array_equal(shown(data)[..., 0], expected)
 
 
@@ -139,13 +143,40 @@ def test_nodata_is_black_and_no_part_of_each_bands_range(tmp_path, fill, tag, fl
     assert not pixels[:20].any() and np.abs(pixels[20:] - LEVELS[20:]).max() <= 2
 
 
-def test_a_late_deep_image_gets_a_range_whatever_the_workers(tmp_path):
-    files = {f"{n}.png": encoded(noise(n)) for n in range(40)} | {"deep.jpg": encoded(DEEP[..., 0])}
+@pytest.mark.parametrize(
+    ("dtype", "tag", "fill"),
+    [("f4", "-3.4028235e38", -3.4028235e38), ("i2", "32767", 32767), ("u2", "-9999", 0)],
+)
+def test_a_tile_that_a_sparse_tiff_leaves_out_is_nodata(dtype, tag, fill):
+    options = {"shape": (16, 32), "dtype": dtype, "tile": (16, 16), "compression": "zlib"}
+    tiles = iter([np.full((16, 16), 7, dtype), None])
+    raster = open_raster(io.BytesIO(tiff(tiles, extratags=[(42113, "s", 0, tag)], **options)))
+    assert np.array_equal(raster.read(Box(3, 15, 1, 2), [0]).ravel(), np.array([7, fill], dtype))
+
+
+@pytest.mark.parametrize("planar", [False, True])
+def test_lercs_validity_mask_is_nan(planar):
+    values = LEVELS[:16, :16].astype(np.float32) + 1
+    valid = np.ones((3, 16, 16), bool)
+    valid[:, :4] = False
+    valid[1, 9] = not planar  # GDAL stores bands one by one if their masks differ
+    stored, masks = (values.transpose(2, 0, 1).copy(), valid) if planar else (values, valid[0])
+    tile = imagecodecs.lerc_encode(stored, masks=masks, planar=planar)
+    options = {"shape": values.shape, "dtype": "f4", "tile": (16, 16), "photometric": "rgb"}
+    raster = open_raster(io.BytesIO(tiff(iter([tile]), compression="lerc", **options)))
+    expected = np.where(valid.transpose(1, 2, 0), values, np.nan)
+    assert np.array_equal(raster.read(raster.whole, [0, 1, 2]), expected, equal_nan=True)
+
+
+def test_a_late_16_bit_image_gets_a_range_whatever_the_workers(tmp_path):
+    files = {f"{n}.png": encoded(noise(n)) for n in range(40)} | {
+        "16-bit.jpg": encoded(UINT16[..., 0])
+    }
     assert shard(tmp_path, files, "-j", 0) == shard(tmp_path, {}, "-j", 2, out="two") == 0
     assert contents(tmp_path / "out") == contents(tmp_path / "two")
     images = seen(tmp_path / "out")
     assert len(images) == 41 and np.array_equal(images["7.png"], noise(7))
-    assert np.abs(images["deep.jpg"][..., 0].astype(int) - GREY).max() <= 2
+    assert np.abs(images["16-bit.jpg"][..., 0].astype(int) - GREY).max() <= 2
 
 
 def test_a_given_range_is_used_and_can_be_taken_over(tmp_path, capsys):
@@ -167,7 +198,7 @@ def test_a_given_range_is_used_and_can_be_taken_over(tmp_path, capsys):
     [
         ([], "it has 10 bands; say which are red, green and blue, as in --bands"),
         (["--bands", 1, 2, 11], "--bands names band 11, and it has"),
-        (["--bands", 0, 1, 2], "whole number from 1"),
+        (["--bands", 0, 1, 2], "greater than or equal to 1"),
         (["--range", 5, 5], "the lower first"),
         (["--range", 0, "nan"], "finite"),
         (["--range-from", "."], "not a finished data set"),
@@ -222,7 +253,22 @@ def test_the_pages_of_a_tiff_need_bands(tmp_path, capsys):
     assert [np.array_equal(one, LEVELS) for one in seen(tmp_path / "out").values()] == [True] * 2
 
 
-def test_flaws_that_cost_no_pixel_are_mended_and_others_are_not(tmp_path, capsys):
+def test_no_stack_silently_gives_its_first_page():
+    planes, lookup = LEVELS.transpose(2, 0, 1), np.tile(np.arange(256, dtype="u2") * 257, (3, 1))
+    channels = tiff(planes, imagej=True, colormap=lookup, metadata={"axes": "CYX"})
+    assert np.array_equal(shown(channels), LEVELS)
+    for stack in (
+        tiff(planes, imagej=True, colormap=lookup, metadata={"axes": "ZYX"}),
+        tiff(planes, imagej=True, truncate=True, metadata={"axes": "ZYX"}),
+        tiff(planes, photometric="minisblack", volumetric=True, tile=(16, 16)),
+        tiff(planes, photometric="palette", colormap=lookup),
+        tiff(planes > 99, photometric="minisblack"),
+    ):
+        with pytest.raises(UnreadableImage, match="it has 3 pages"):
+            shown(stack)
+
+
+def test_flaws_that_cost_no_pixel_are_repaired_and_others_are_not(tmp_path, capsys):
     text, jpeg = PngImagePlugin.PngInfo(), encoded(LEVELS, "JPEG")
     text.add_text("comment", "x" * 2_000_000, zip=True)
     profile = PngImagePlugin.PngInfo()
@@ -234,7 +280,7 @@ def test_flaws_that_cost_no_pixel_are_mended_and_others_are_not(tmp_path, capsys
         "unended.jpg": jpeg[:-2],
         "cut.jpg": jpeg[:-40],
         "cut-progressive.jpg": progressive[:-40],
-        "cut.tif": tiff(DEEP)[:-900],
+        "cut.tif": tiff(UINT16)[:-900],
     }
     assert shard(tmp_path, files) == 0
     images = seen(tmp_path / "out")
@@ -296,7 +342,7 @@ def test_tiles_cover_a_scene_but_for_its_empty_parts(tmp_path, capsys, monkeypat
 def test_a_slide_past_the_pixel_limit_is_tiled_and_its_fill_is_no_part_of_the_range(
     tmp_path, capsys
 ):
-    tissue = np.tile(DEEP[..., 0] + 1000, (14, 11))[:512, :512]
+    tissue = np.tile(UINT16[..., 0] + 1000, (14, 11))[:512, :512]
     tiles = (tissue * (n == 70) for n in range(22 * 22))
     options = {"shape": (11264, 11264), "dtype": "u2", "tile": (512, 512), "compression": "zstd"}
     assert shard(tmp_path, {"a.svs": tiff(tiles, **options)}) == 1
@@ -306,12 +352,13 @@ def test_a_slide_past_the_pixel_limit_is_tiled_and_its_fill_is_no_part_of_the_ra
     assert written.scaling["range"][0] == pytest.approx([1016, 5080], abs=20)
 
 
-def test_a_jpeg_slide_keeps_its_colours(tmp_path):
+@pytest.mark.parametrize("planar", [False, True])
+def test_a_jpeg_slide_keeps_its_colours(tmp_path, planar):
     scene = np.asarray(Image.fromarray(noise(2, (4, 4))).resize((128, 128)))
-    assert (
-        shard(tmp_path, {"a.tif": tiff(scene, tile=(32, 32), compression="jpeg")}, "--tile", 64)
-        == 0
-    )
+    stored = scene.transpose(2, 0, 1) if planar else scene
+    how = {"photometric": "rgb", "planarconfig": "separate" if planar else "contig"}
+    data = tiff(stored, tile=(32, 32), compression="jpeg", **how)
+    assert shard(tmp_path, {"a.tif": data}, "--tile", 64) == 0
     tile = places(tmp_path / "out")[64, 0, 64, 64]
     assert np.abs(tile.astype(int) - scene[:64, 64:]).mean() < 3
 
