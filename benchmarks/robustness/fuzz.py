@@ -46,7 +46,7 @@ with atheris.instrument_imports(
     from outrigger_data.errors import UserError
     from outrigger_data.images.decoding import UnreadableImage
     from outrigger_data.shards import inspection, tar_scanning
-    from outrigger_data.storage import brace_expansion, data_patterns, retrying, stores
+    from outrigger_data.storage import brace_expansion, data_patterns, stores, tar_streams
     from outrigger_data.storage.access import Access
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -98,7 +98,7 @@ def scan_tar(data: bytes) -> None:
     """Each row of the table must lie within the tar."""
     data = with_checksums(data)
     stored = gzip.compress(data, 1) if len(data) % 2 else data
-    found = tar_scanning.scan(retrying.TarStream(iter([stored])), None)
+    found = tar_scanning.scan(tar_streams.TarStream(iter([stored])), None)
     table = np.load(io.BytesIO(found.table))
     assert (table["offset"] + table["size"] <= len(data)).all()
     assert len(found.table) <= 1000 * len(data)
@@ -197,7 +197,8 @@ def confine(scratch: Path) -> None:
     opened = stores.Local.opened
     data_patterns.glob = SimpleNamespace(glob=matches)
     stores.Local.opened = lambda file: opened(file) if inside(file) else missing(file)
-    stores.Http._get = stores.Bucket._call = stores.Pipe.pieces = missing
+    data_patterns.Http.stat = data_patterns.Http.pieces = missing
+    data_patterns.Bucket._call = data_patterns.Pipe.pieces = missing
     sys.addaudithook(refuse)
     os.environ["HOME"] = str(scratch)
     os.chdir(scratch)

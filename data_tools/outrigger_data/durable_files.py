@@ -1,4 +1,4 @@
-"""Writing files that survive a kill or a power cut."""
+"""Atomic and fsynced writes, which survive a kill or a power cut."""
 
 import errno
 import os

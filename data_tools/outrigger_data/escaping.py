@@ -1,4 +1,4 @@
-"""Text that any terminal can show, and that no name in it can turn into a command."""
+"""Escaping control characters and unencodable text, so that names are safe to print."""
 
 import codecs
 import io

@@ -1,4 +1,4 @@
-"""The heavy libraries that only some commands need."""
+"""Optional dependencies: the extras that only some commands need."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""Hearing of slow work as it goes, and of the inputs that it leaves out."""
+"""Progress callbacks for slow work, and the inputs that it skips."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,7 @@ class Skip(Exception):
 
 
 class Observer:
-    """Hears of a conversion as it goes. This one stays silent."""
+    """Receives a conversion's progress and skipped inputs. This one shows nothing."""
 
     def track(self, items: Iterable[Item], total: int | None, stage: str) -> Iterable[Item]:
         return items

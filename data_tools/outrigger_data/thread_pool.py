@@ -1,4 +1,4 @@
-"""Threads for waiting on the network."""
+"""A pool of daemon threads, for network I/O."""
 
 import threading
 from collections import deque
@@ -10,7 +10,7 @@ from outrigger_data.process_pool import Item, Result
 
 
 class Threads:
-    """A pool that a process can leave at any time. The standard one would wait out a download."""
+    """Unlike `ThreadPoolExecutor`, it does not hold up the process's exit for a download."""
 
     def __init__(self, most: int) -> None:
         self._idle = most

@@ -62,5 +62,5 @@ def pauses(monkeypatch):
     )
     monkeypatch.setattr(retrying, "time", clock)
     monkeypatch.setattr(retry_after, "time", clock)
-    retrying.recent_setbacks()
+    retrying.recent_retries()
     return taken

@@ -108,7 +108,7 @@ def _check_unlabelled(
         raise UserError(f"{table} labels only images of other splits; choose one with --split")
     if listed := some(without, most=MOST_LISTED):
         if job.strict:
-            raise UserError(f"{table} has no label for {listed}; mend it, or leave out --strict")
+            raise UserError(f"{table} has no label for {listed}; fix it, or leave out --strict")
         job.notes.append(f"images without a label in the table, kept: {len(without):,}: {listed}")
 
 

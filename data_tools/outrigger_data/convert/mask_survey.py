@@ -159,8 +159,8 @@ def _usual_orientation(masks: list[Mask]) -> Orientation:
     evidence = {mask.fits[0] for mask in masks if len(mask.fits) == 1}
     if doubtful and len(evidence) != 1:
         raise UserError(
-            f"masks such as {printable(doubtful[0].path)} fit their photo both "
-            "before and after its EXIF turn; pass `--mask-orientation upright` if they were drawn "
+            f"masks such as {printable(doubtful[0].path)} fit their photo both before and after "
+            "its EXIF rotation; pass `--mask-orientation upright` if they were drawn "
             "on the photo as a viewer shows it, or else `--mask-orientation stored`"
         )
     return "stored" if evidence == {"stored"} else "upright"

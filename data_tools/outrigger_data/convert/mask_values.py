@@ -21,7 +21,7 @@ from outrigger_data.images.label_maps import (
 )
 
 Orientation = Literal["upright", "stored"]
-"""What a mask was drawn on: the photo as a viewer shows it, or before its EXIF turn."""
+"""What a mask was drawn on: the photo as a viewer shows it, or before its EXIF rotation."""
 
 _WHITES = (255, 65535)
 VOID = (*_WHITES, 2**32 - 1, colour(224, 224, 192))  # the last is void in VOC's colours

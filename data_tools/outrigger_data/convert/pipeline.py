@@ -104,7 +104,7 @@ class Conversion:
 
     def skip(self, skip: Skip) -> None:
         if self.strict:
-            raise UserError(f"{skip}; mend it, or leave out --strict to skip it")
+            raise UserError(f"{skip}; fix it, or leave out --strict to skip it")
         self.first_skip = self.first_skip or skip
         self.skipped[skip.cause] += 1
         self.observer.skipped(skip)
@@ -228,7 +228,7 @@ class Conversion:
                 "images of several types share one range; shard them apart if their units differ"
             )
         if self.scaling.range and not types:
-            self.notes.append("no image is deeper than 8 bits, so the range changed nothing")
+            self.notes.append("no image has more than 8 bits, so the range changed nothing")
         return None if self.scaling == Scaling() else self.scaling
 
     def _shuffled(self, total: int) -> np.ndarray:
@@ -242,7 +242,7 @@ class Conversion:
         order: np.ndarray,
         stage: str,
     ) -> Generator[tuple[int, Result], None, None]:
-        """The range is looked for when the first deep image turns up, so other sets pay nothing."""
+        """The range is estimated at the first image over 8 bits, so 8-bit sets pay nothing."""
         done = 0
         while done < len(order):
             work = partial(read, Preparation(self.resize, self.scaling))

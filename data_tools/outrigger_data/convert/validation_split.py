@@ -1,4 +1,4 @@
-"""Choosing the validation set's share of a source."""
+"""A stratified train/validation split that keeps duplicates and a scene's tiles together."""
 
 import hashlib
 from collections.abc import Hashable, Iterable

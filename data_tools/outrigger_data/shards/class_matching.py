@@ -1,4 +1,4 @@
-"""When two class names are one."""
+"""Normalising class names, so that the spellings of one class compare equal."""
 
 import re
 import unicodedata

@@ -24,8 +24,9 @@ from outrigger_data.shards.tar_scanning import DamagedTar, Unusable, scan
 from outrigger_data.shards.work_sharing import RankGroup, log
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import Copy, NoRoom, key_of
-from outrigger_data.storage.retrying import retried, tar_stream
-from outrigger_data.storage.stores import Facts, File, Local, Missing
+from outrigger_data.storage.retrying import retried
+from outrigger_data.storage.stores import File, Local, Missing, Stat
+from outrigger_data.storage.tar_streams import tar_stream
 
 WORTH_PROCESSES = 256 << 20
 GUESSED_BYTES = 32 << 20
@@ -35,12 +36,12 @@ LOOKED_FOR_TOGETHER = 10_000
 
 class _Task(NamedTuple):
     file: File
-    facts: Facts
+    stat: Stat
     image_key: str | None
 
     @property
     def copy(self) -> str:
-        return key_of(self.file.identity(), self.facts.size, self.facts.stamp)
+        return key_of(self.file.identity(), self.stat.size, self.stat.stamp)
 
     @property
     def entry(self) -> str:
@@ -54,15 +55,15 @@ def index_foreign_tars(
 
     `reread` distrusts what is known of tars that have no stamp.
     """
-    facts = _look_for(listing, group)
-    tasks = [_Task(*seen, listing.image_key) for seen in zip(listing.files, facts, strict=True)]
+    stats = _stat_all(listing, group)
+    tasks = [_Task(*seen, listing.image_key) for seen in zip(listing.files, stats, strict=True)]
     own = [
         _known(task, listing.indexed.get(task.file), access, n % group.size == group.rank)
         for n, task in enumerate(tasks)
     ]
     # Only reading shows whether a tar with no stamp has changed. If they fit in the cache, that
     # is free: the job would fetch them anyway.
-    doubtful = {n: tar for n, tar in enumerate(own) if tar and not tasks[n].facts.stamp}
+    doubtful = {n: tar for n, tar in enumerate(own) if tar and not tasks[n].stat.stamp}
     if doubtful and (reread or sum(t.size for t in doubtful.values()) <= access.cache.capacity):
         own = [None if n in doubtful else tar for n, tar in enumerate(own)]
 
@@ -132,26 +133,26 @@ def _short_names(tars: list[Tar]) -> list[str]:
     return list(map(printable, names))
 
 
-def _look_for(listing: Listing, group: RankGroup) -> list[Facts]:
+def _stat_all(listing: Listing, group: RankGroup) -> list[Stat]:
     """Raise unless all of the tars are there. A collective."""
-    facts: list[Facts | None] = []
-    while len(facts) < len(listing.files) and facts.count(None) <= MOST_MISSING:
-        stage = "looking for shards" + (f" after the first {len(facts):,}" if facts else "")
-        facts += group.map(
-            _look, listing.files[len(facts) : len(facts) + LOOKED_FOR_TOGETHER], stage
+    stats: list[Stat | None] = []
+    while len(stats) < len(listing.files) and stats.count(None) <= MOST_MISSING:
+        stage = "looking for shards" + (f" after the first {len(stats):,}" if stats else "")
+        stats += group.map(
+            _stat, listing.files[len(stats) : len(stats) + LOOKED_FOR_TOGETHER], stage
         )
-    if missing := [str(f) for f, found in zip(listing.files, facts, strict=False) if not found]:
-        which = "the first" if len(facts) < len(listing.files) else "the"
+    if missing := [str(f) for f, found in zip(listing.files, stats, strict=False) if not found]:
+        which = "the first" if len(stats) < len(listing.files) else "the"
         raise UserError(
-            f"{len(missing):,} of {which} {len(facts):,} shards of {listing.name} "
+            f"{len(missing):,} of {which} {len(stats):,} shards of {listing.name} "
             f"{'is' if len(missing) == 1 else 'are'} missing: {some(missing)}"
         )
-    return [found for found in facts if found]
+    return [found for found in stats if found]
 
 
-def _look(file: File) -> Facts | None:
+def _stat(file: File) -> Stat | None:
     with suppress(Missing):
-        return retried(file, file.look)
+        return retried(file, file.stat)
     return None
 
 
@@ -166,12 +167,12 @@ def _known(task: _Task, indexed: Tar | None, access: Access, verify: bool) -> Ta
     if (
         indexed
         and isinstance(indexed.shard, ForeignShard)
-        and indexed.shard.bytes == task.facts.size
+        and indexed.shard.bytes == task.stat.size
     ):
         # An upload has lost its stamps. Like our own sets, it is held to sizes and checksums.
         if not isinstance(indexed.table, Local):
-            return replace(indexed, shard=replace(indexed.shard, stamp=task.facts.stamp))
-        if indexed.shard.stamp == task.facts.stamp:
+            return replace(indexed, shard=replace(indexed.shard, stamp=task.stat.stamp))
+        if indexed.shard.stamp == task.stat.stamp:
             candidates.append(indexed)
     with suppress(OSError, ValueError, TypeError, TooDeep):
         file = access.indexes / f"{task.entry}.json"
@@ -196,7 +197,7 @@ def _keep(task: _Task, shard: ForeignShard, table: bytes, access: Access) -> For
 
 
 def _placed(task: _Task, tar: Tar) -> Tar:
-    seekable = task.facts.seekable and not (
+    seekable = task.stat.seekable and not (
         isinstance(tar.shard, ForeignShard) and tar.shard.gzipped
     )
     in_place = seekable and isinstance(task.file, Local)
@@ -214,10 +215,10 @@ def _batches(numbers: list[int], shards: dict[int, ForeignShard]) -> Iterator[li
 
 
 def _index_all(tasks: list[_Task], access: Access, group: RankGroup) -> list[ForeignShard]:
-    sizes = [task.facts.size for task in tasks]
+    sizes = [task.stat.size for task in tasks]
     amount = "" if None in sizes else f", {decimal(sum(filter(None, sizes)))}"
     log.info("shards to index: %s%s", f"{len(tasks):,}", amount)
-    remote = sum(task.facts.size or 0 for task in tasks if not isinstance(task.file, Local))
+    remote = sum(task.stat.size or 0 for task in tasks if not isinstance(task.file, Local))
     copies = not remote or remote <= access.cache.capacity
     heavy = sum(size or GUESSED_BYTES for size in sizes) > WORTH_PROCESSES
     results = group.map(partial(_index, access, copies), tasks, "indexing shards", heavy)
@@ -240,7 +241,7 @@ def _index(access: Access, copies: bool, task: _Task) -> ForeignShard | str:
 
 def _index_once(access: Access, copies: bool, task: _Task) -> ForeignShard:
     with ExitStack() as stack:
-        stream = stack.enter_context(tar_stream(task.file, known=task.facts.size is not None))
+        stream = stack.enter_context(tar_stream(task.file, known=task.stat.size is not None))
         copy: Copy | None = None
 
         def spool(data: bytes) -> None:
@@ -256,8 +257,8 @@ def _index_once(access: Access, copies: bool, task: _Task) -> ForeignShard:
                 copy = stack.enter_context(access.cache.writing(task.copy, 0))
                 stream.copy_to = spool
         found = scan(stream, task.image_key)
-        now = _look(task.file)
-        if not now or now[:2] != task.facts[:2]:
+        now = _stat(task.file)
+        if not now or now[:2] != task.stat[:2]:
             raise UserError(f"{task.file} changed while it was indexed; is it still being written?")
         if copy and stream.copy_to:
             with suppress(NoRoom):
@@ -268,7 +269,7 @@ def _index_once(access: Access, copies: bool, task: _Task) -> ForeignShard:
         bytes=stream.stored_size,
         offsets="",
         offsets_crc32=zlib.crc32(found.table),
-        stamp=task.facts.stamp,
+        stamp=task.stat.stamp,
         gzipped=stream.gzipped,
         tar_bytes=stream.size,
         tar_crc32=stream.crc32,

@@ -99,7 +99,7 @@ class Index:
     classes: list[str]
     shards: list[Shard]
     scaling: Scaling | None = None
-    """How deep or multi-band sources became the 8-bit images that the shards hold."""
+    """How 16-bit, float or multispectral sources became the 8-bit images that the shards hold."""
 
     @property
     def samples(self) -> int:

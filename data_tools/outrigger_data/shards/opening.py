@@ -11,9 +11,10 @@ from outrigger_data.shards.work_sharing import RankGroup, log
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
 from outrigger_data.storage.data_patterns import expand
-from outrigger_data.storage.huggingface_hub_files import commits
+from outrigger_data.storage.hub_client import commits
+from outrigger_data.storage.hub_files import Hub
 from outrigger_data.storage.retrying import retried
-from outrigger_data.storage.stores import File, Hub
+from outrigger_data.storage.stores import File
 
 Sources = Sequence[str | os.PathLike[str]]
 

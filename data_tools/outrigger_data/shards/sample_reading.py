@@ -14,10 +14,10 @@ from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.shards.shard_sets import ForeignShard, Tar
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import Copy, NoRoom, key_of
-from outrigger_data.storage.read_errors import Paused
-from outrigger_data.storage.retry_after import LONGEST_WAIT, end_of_pause
-from outrigger_data.storage.retrying import BAD_GZIP, chunks, tar_stream, wait_out
+from outrigger_data.storage.retry_after import LONGEST_WAIT, Paused, end_of_pause
+from outrigger_data.storage.retrying import chunks, wait_out
 from outrigger_data.storage.stores import Local
+from outrigger_data.storage.tar_streams import BAD_GZIP, tar_stream
 from outrigger_data.thread_pool import Threads
 
 THREADS = 8
@@ -64,7 +64,7 @@ class Reader:
     """Bytes in a range request. With 0, each asks for just one image."""
 
     def read(self, place: Place) -> bytes:
-        """Raises `UnreadableImage` if the bytes rotted, and `UserError` if the tar is another."""
+        """Raises `UnreadableImage` for corrupt bytes, and `UserError` if the tar has changed."""
         tar, previous = place.tar, None
         for _ in range(TRANSFERS if tar.key else 1):
             data = self._read_copy(place) if tar.key else self._read_in_place(place)

@@ -18,8 +18,9 @@ from outrigger_data.shards.work_sharing import log
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
 from outrigger_data.storage.data_patterns import describe
-from outrigger_data.storage.retrying import read_all, retried, tar_stream
+from outrigger_data.storage.retrying import read_all, retried
 from outrigger_data.storage.stores import File, Local, Missing
+from outrigger_data.storage.tar_streams import tar_stream
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ class Tar:
     def check(self) -> None:
         """Raise unless the tar is still the one that was indexed, as far as a glance shows."""
         try:
-            size, stamp, _ = retried(self.file, self.file.look)
+            size, stamp, _ = retried(self.file, self.file.stat)
         except Missing:
             raise UserError(f"{self.file} is in the index but is missing") from None
         if size not in (None, self.shard.bytes):

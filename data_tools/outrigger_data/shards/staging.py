@@ -1,4 +1,4 @@
-"""Putting a finished data set in its folder, so that no failure costs the one that was there.
+"""Publishing a data set atomically, so that no failure costs the one that was there.
 
 A run writes into a hidden folder inside OUT, which is on the same file system even when OUT is a
 mount point. Once the new index is in that folder the run counts as done: the rest is renames,

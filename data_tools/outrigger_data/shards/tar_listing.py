@@ -17,9 +17,11 @@ from outrigger_data.shards.shard_sets import ForeignShard, ShardSet, Tar
 from outrigger_data.shards.staging import STAGING
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
-from outrigger_data.storage.data_patterns import TABLES, describe, in_order, tars_in
+from outrigger_data.storage.data_patterns import TABLES, describe, file_at, in_order, tars_in
+from outrigger_data.storage.http_client import Http
+from outrigger_data.storage.pipe_files import Pipe
 from outrigger_data.storage.retrying import read_all, retried
-from outrigger_data.storage.stores import URL, File, Http, Local, Missing, Pipe, file_at
+from outrigger_data.storage.stores import URL, File, Local, Missing
 
 FORMAT = "outrigger-adopted-shards"
 VERSION = 1
@@ -99,7 +101,7 @@ def _own_set(folder: File, stored: dict[str, Any]) -> ShardSet:
         kind, classes, shards, scaling = index.contents(stored, folder.child(INDEX))
         tars = [Tar(s, folder.child(s.name), folder.child(s.offsets)) for s in shards]
     if not isinstance(folder, Local):
-        seekable = retried(tars[0].file, tars[0].file.look).seekable
+        seekable = retried(tars[0].file, tars[0].file.stat).seekable
         tars = [
             replace(tar, seekable=seekable, key=key_of(str(tar.file), tar.shard)) for tar in tars
         ]

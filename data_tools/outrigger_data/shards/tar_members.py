@@ -1,4 +1,4 @@
-"""Reading a tar's members without believing their headers, as `tarfile` alone would."""
+"""Reading an untrusted tar's members, with limits on sizes that `tarfile` alone lacks."""
 
 import tarfile
 from collections.abc import Iterator

@@ -16,8 +16,8 @@ from outrigger_data.escaping import printable
 from outrigger_data.limits import MOST_CLASSES
 from outrigger_data.shards.index import NO_LABEL, offsets_dtype
 from outrigger_data.shards.tar_members import OverLimit, check_image, open_members, walk
-from outrigger_data.storage.retrying import BAD_GZIP, TarStream
 from outrigger_data.storage.stores import CHUNK
+from outrigger_data.storage.tar_streams import BAD_GZIP, TarStream
 
 IMAGE_EXTENSION = re.compile("jp(g|e|eg|2)|jfif|j2k|mpo|png|webp|tiff?|bmp|gif|p[pgbn]m|avif")
 _SIDES = ("anchor", "nonanchor")

@@ -12,7 +12,7 @@ from typing import Any
 
 from outrigger_data.errors import UserError
 from outrigger_data.process_pool import Item, Result, ordered_map
-from outrigger_data.storage.retrying import recent_setbacks
+from outrigger_data.storage.retrying import recent_retries
 from outrigger_data.thread_pool import Threads
 
 log = logging.getLogger("outrigger.data")
@@ -78,10 +78,10 @@ class RankGroup:
                 if error and not isinstance(error, UserError | OSError):
                     raise error
                 news = [finished.popleft() for _ in range(len(finished))]
-                report = news, recent_setbacks(), error and str(error)
-                for theirs, setbacks, problem in self.gather(report):
-                    for setback in setbacks if self.rank == 0 else ():
-                        log.warning("%s", setback)
+                report = news, recent_retries(), error and str(error)
+                for theirs, retries, problem in self.gather(report):
+                    for retry in retries if self.rank == 0 else ():
+                        log.warning("%s", retry)
                     if problem:
                         raise UserError(problem)
                     results.update(theirs)

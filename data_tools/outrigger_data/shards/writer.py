@@ -7,6 +7,7 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,9 @@ class Sample:
     """The original path or row."""
     remarks: tuple[str, ...] = ()
     """What was done to it, for the summary. They are not stored."""
+
+
+_Numbered = tuple[int, Sample]
 
 
 def write_dataset(
@@ -56,9 +60,13 @@ def write_shards(
 
     The limits are per shard; a single sample that is over `max_bytes` gets a shard to itself.
     """
-    queue, shards = _Queue(samples, kind), list[Shard]()
-    while queue.head is not None:
-        shards.append(_write_shard(folder, len(shards), queue, max_samples, max_bytes))
+    shards: list[Shard] = []
+    numbered = enumerate(samples)
+    first = next(numbered, None)
+    while first:
+        rest = chain([first], numbered)
+        shard, first = _write_shard(folder, len(shards), rest, kind, max_samples, max_bytes)
+        shards.append(shard)
     return shards
 
 
@@ -67,33 +75,28 @@ def write_index(index: Index, folder: Path) -> None:
     (folder / "index.tmp").replace(folder / INDEX)
 
 
-class _Queue:
-    """The samples still to be written, with the next in view to see whether it fits."""
-
-    def __init__(self, samples: Iterable[Sample], kind: str) -> None:
-        self.kind = kind
-        self._numbered: Iterator[tuple[int, Sample]] = enumerate(samples)
-        self.advance()
-
-    def advance(self) -> None:
-        self.head = next(self._numbered, None)
-
-
 def _write_shard(
-    folder: Path, number: int, queue: _Queue, max_samples: int, max_bytes: int
-) -> Shard:
+    folder: Path,
+    number: int,
+    samples: Iterator[_Numbered],
+    kind: str,
+    max_samples: int,
+    max_bytes: int,
+) -> tuple[Shard, _Numbered | None]:
+    """Also return the sample that did not fit, if any."""
     name, table_name = shard_files(number)
     rows: list[tuple] = []
+    left_over = None
     with naming_if_full(folder / name), (folder / name).open("wb") as file:
         with tarfile.open(fileobj=file, mode="w") as tar:
-            while queue.head is not None and len(rows) < max_samples:
-                position, sample = queue.head
-                images = _image_fields(sample, queue.kind)
+            for position, sample in samples:
+                images = _image_fields(sample, kind)
                 fields = {**images, "json": json.dumps({"source": sample.source}).encode()}
                 if sample.label is not None:
                     fields["cls"] = str(sample.label).encode()
                 offsets, end = _lay_out(fields, tar.offset)
-                if rows and _closed_size(end) > max_bytes:
+                if rows and (len(rows) >= max_samples or _closed_size(end) > max_bytes):
+                    left_over = position, sample
                     break
                 key = f"{position:09d}"
                 for field in sorted(fields):
@@ -109,14 +112,13 @@ def _write_shard(
                         [zlib.crc32(image) for image in sample.images],
                     )
                 )
-                queue.advance()
         file.flush()
         os.fsync(file.fileno())
         size = file.tell()
     table = io.BytesIO()
-    np.save(table, np.array(rows, offsets_dtype(queue.kind, len(rows[-1][0]))))
+    np.save(table, np.array(rows, offsets_dtype(kind, len(rows[-1][0]))))
     write_durably(folder / table_name, table.getvalue())
-    return Shard(name, len(rows), size, table_name, zlib.crc32(table.getvalue()))
+    return Shard(name, len(rows), size, table_name, zlib.crc32(table.getvalue())), left_over
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:

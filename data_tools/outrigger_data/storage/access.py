@@ -1,4 +1,4 @@
-"""The user's choices on how shards are reached, and the folders that follow from them."""
+"""Options for reading shards: the image key, the cache and its folders, and the retry time-out."""
 
 import os
 import tempfile
@@ -9,15 +9,6 @@ from pathlib import Path
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
 from outrigger_data.storage.cache import Cache
-
-HELP = {
-    "image_key": "the field that holds the image in other people's tars, such as jpg or "
-    "input.png, if a sample has several; separate alternatives with commas",
-    "cache_dir": "a local folder for indexes, and for copies of remote and gzipped shards "
-    "(default: ~/.cache/outrigger for indexes, and the temporary folder for copies)",
-    "cache_size": "the most that a machine's copies may take, as in 200GB "
-    "(default: half of the disk's free space)",
-}
 
 
 @dataclass(frozen=True)

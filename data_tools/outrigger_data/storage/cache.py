@@ -1,4 +1,4 @@
-"""Copies of remote and gzipped data, in a folder of bounded size that processes share.
+"""An LRU cache of remote and gzipped data, in a folder of bounded size that processes share.
 
 A copy is written as `KEY.part`, whose lock also keeps a second process from fetching it. The file
 `usage` counts the bytes, and its lock guards every growth and eviction. A copy's access time is

@@ -1,4 +1,4 @@
-"""From what the user typed as DATA to folders and tars."""
+"""Expanding DATA's paths, URLs, globs and brace patterns into folders and tars."""
 
 import glob
 import os
@@ -13,9 +13,13 @@ from outrigger_data.limits import MOST_MISSING, MOST_NESTING, MOST_RECURSIVE_GLO
 from outrigger_data.paths import can_be_a_name, full_path
 from outrigger_data.process_pool import Item
 from outrigger_data.storage.brace_expansion import expand_braces
+from outrigger_data.storage.bucket_files import Bucket
+from outrigger_data.storage.http_client import Http
+from outrigger_data.storage.hub_files import Hub
+from outrigger_data.storage.pipe_files import Pipe
 from outrigger_data.storage.redaction import PIPE, without_secrets
 from outrigger_data.storage.retrying import retried
-from outrigger_data.storage.stores import URL, Bucket, File, Http, Local, Pipe, file_at
+from outrigger_data.storage.stores import URL, File, Local
 
 TARS = (".tar", ".tar.gz", ".tgz")
 _OTHER_TARS = re.compile(r"\.(tar\.(xz|bz2|zst|lz4)|txz|tbz2?)$", re.IGNORECASE)
@@ -43,6 +47,14 @@ def absolute(source: str | os.PathLike[str]) -> str:
     if _MISTYPED_URL.match(text.strip()) and not os.path.lexists(text):
         raise UserError("DATA looks like a URL, but does not begin as https://HOST does")
     return str(full_path(text))
+
+
+def file_at(address: str, patience: float) -> File:
+    """Return the file at a path or URL. Never a command: those come only from the user."""
+    if not (url := URL.match(address)):
+        return Local(address, patience)
+    stores: dict[str, type[File]] = {"http": Http, "https": Http, "hf": Hub}
+    return stores.get(url[1].lower(), Bucket)(address, patience)
 
 
 def describe(sources: Sequence[object]) -> str:

@@ -1,4 +1,4 @@
-"""Addresses as logs, errors and run files show them: with no credentials."""
+"""Redacting credentials from URLs and commands, for logs, errors and run files."""
 
 import re
 from typing import Any

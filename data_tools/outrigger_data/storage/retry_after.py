@@ -1,4 +1,4 @@
-"""The pauses that servers ask for, which hold for all of a user's processes on the machine.
+"""Retry-After: the pauses that servers ask for, shared by a user's processes on the machine.
 
 Each server has an empty file, whose modification time is the end of its latest pause.
 """
@@ -16,10 +16,18 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from outrigger_data.errors import UserError
-from outrigger_data.storage.read_errors import Paused
+from outrigger_data.storage.stores import TransientError
 
 LONGEST_WAIT = 20 * 60.0
 """Less than the 30 minutes for which the other ranks wait in a collective."""
+
+
+class Paused(TransientError):
+    """A server has asked for no requests before `until`, in seconds since the epoch."""
+
+    def __init__(self, server: str, until: float) -> None:
+        super().__init__(server, until)
+        self.server, self.until = server, until
 
 
 def server_of(url: str) -> str:
@@ -84,11 +92,12 @@ def _file(server: str) -> Path:
 
 
 def _seconds_asked(headers: dict[str, str]) -> float:
+    """Unlike urllib3's parser, this reads a date by the server's clock, and knows RateLimit."""
     asked = headers.get("retry-after", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", asked):
         return float(asked)
     if date := _timestamp(asked):
-        return date - (_timestamp(headers.get("date", "")) or time.time())  # the clocks may differ
+        return date - (_timestamp(headers.get("date", "")) or time.time())
     # The Hugging Face Hub gives what remains of a quota and when it is renewed: "api";r=0;t=55
     renewals = re.findall(r";\s*r=0\s*;\s*t=([0-9]+)", headers.get("ratelimit", ""))
     return max(map(float, renewals), default=0)

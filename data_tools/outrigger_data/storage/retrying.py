@@ -1,22 +1,22 @@
-"""Reading from a store through stalls, errors and cut connections."""
+"""Retries with exponential backoff, for every store.
 
-import gzip
-import io
+urllib3's `Retry` covers only HTTP up to the headers: it resumes no body, and has no deadline.
+"""
+
 import mmap
 import random
 import time
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 
 from outrigger_data.errors import UserError
 from outrigger_data.process_pool import Result
 from outrigger_data.storage import retry_after
 from outrigger_data.storage.http_client import forget_redirect
-from outrigger_data.storage.read_errors import Paused, TransientError, Unseekable
-from outrigger_data.storage.retry_after import LONGEST_WAIT
-from outrigger_data.storage.stores import CHUNK, Chunks, File, Pipe
+from outrigger_data.storage.pipe_files import Pipe
+from outrigger_data.storage.retry_after import LONGEST_WAIT, Paused
+from outrigger_data.storage.stores import CHUNK, Chunks, File, TransientError, Unseekable
 
 FIRST_PAUSE = 0.25
 LEAST_ATTEMPTS = 3
@@ -24,22 +24,22 @@ LEAST_PROGRESS = 16 << 10
 """A source that gives less than this in its `stall_seconds` has stalled."""
 HEARTBEAT_SECONDS = 0.1
 
-_setbacks: deque[str] = deque(maxlen=20)
+_retries: deque[str] = deque(maxlen=20)
 _announced: dict[str, int] = {}  # the end of each server's pause, so that one thread reports it
-_arrivals = memoryview(mmap.mmap(-1, 8)).cast("Q")  # forked workers share it with their rank
+_heartbeat = memoryview(mmap.mmap(-1, 8)).cast("Q")  # forked workers share it with their rank
 
 
-def arrivals() -> int:
+def heartbeat() -> int:
     """Return a number that changes when a transfer advances, here or in a worker.
 
     Waiting as long as a server has asked counts as advancing.
     """
-    return _arrivals[0]
+    return _heartbeat[0]
 
 
-def recent_setbacks() -> list[str]:
+def recent_retries() -> list[str]:
     """Hand over what this process has retried, for the log, which a worker cannot reach."""
-    return [_setbacks.popleft() for _ in range(len(_setbacks))]
+    return [_retries.popleft() for _ in range(len(_retries))]
 
 
 def wait_out(pause: Paused) -> None:
@@ -47,23 +47,23 @@ def wait_out(pause: Paused) -> None:
         return
     if _announced.get(pause.server) != round(pause.until):
         _announced[pause.server] = round(pause.until)
-        _setbacks.append(f"{pause.server} asks for a pause of {seconds:.0f} s; waiting")
+        _retries.append(f"{pause.server} asks for a pause of {seconds:.0f} s; waiting")
     spread = random.SystemRandom().uniform(0, seconds / 20)  # or all ranks return at once
     end = time.monotonic() + seconds + spread
     while (left := end - time.monotonic()) > 0:
-        _arrivals[0] += 1
+        _heartbeat[0] += 1
         time.sleep(min(left, HEARTBEAT_SECONDS))
 
 
-class _Attempts:
+class _Backoff:
     def __init__(self, file: File, seconds: float) -> None:
         self.file, self.seconds = file, seconds
         self.since, self.count = time.monotonic(), 0
         self.waited = 0.0  # at a server's request, which is no failure
 
-    def pause_or_give_up(self, setback: TransientError) -> None:
-        if isinstance(setback, Paused):
-            self._wait_as_asked(setback)
+    def pause_or_give_up(self, error: TransientError) -> None:
+        if isinstance(error, Paused):
+            self._wait_as_asked(error)
             return
         forget_redirect(self.file.address)  # the server may know a better place by now
         self.count += 1
@@ -71,9 +71,9 @@ class _Attempts:
         if spent > self.seconds and self.count >= LEAST_ATTEMPTS:
             raise UserError(
                 f"{self.file} could not be read in {self.count} attempts over {spent:.0f} s: "
-                f"{setback}"
+                f"{error}"
             ) from None
-        _setbacks.append(f"{self.file}: {setback}; trying again")
+        _retries.append(f"{self.file}: {error}; trying again")
         pause = min(FIRST_PAUSE * 2 ** (self.count - 1), self.file.patience / 12)
         time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # or all ranks return at once
 
@@ -91,18 +91,18 @@ class _Attempts:
         self.waited += time.monotonic() - began
 
 
-def _at_first_contact(file: File) -> _Attempts:
+def _at_first_contact(file: File) -> _Backoff:
     """A mistyped host or command should not take minutes to be reported."""
-    return _Attempts(file, file.patience / 6)
+    return _Backoff(file, file.patience / 6)
 
 
 def retried(file: File, action: Callable[[], Result]) -> Result:
-    attempts = _at_first_contact(file)
+    backoff = _at_first_contact(file)
     while True:
         try:
             return action()
-        except TransientError as setback:
-            attempts.pause_or_give_up(setback)
+        except TransientError as error:
+            backoff.pause_or_give_up(error)
 
 
 def chunks(file: File, start: int = 0, end: int | None = None, *, known: bool = True) -> Chunks:
@@ -110,7 +110,7 @@ def chunks(file: File, start: int = 0, end: int | None = None, *, known: bool = 
 
     `known` says that the file has answered before.
     """
-    attempts = _Attempts(file, file.patience) if known else _at_first_contact(file)
+    backoff = _Backoff(file, file.patience) if known else _at_first_contact(file)
     at, seekable, advanced = start, True, start
     while True:
         try:
@@ -118,12 +118,12 @@ def chunks(file: File, start: int = 0, end: int | None = None, *, known: bool = 
                 at += len(chunk)
                 yield chunk
                 if at >= advanced + LEAST_PROGRESS:
-                    attempts, advanced = _Attempts(file, file.patience), at
+                    backoff, advanced = _Backoff(file, file.patience), at
             return
         except Unseekable:
             seekable = False
-        except TransientError as setback:
-            attempts.pause_or_give_up(setback)
+        except TransientError as error:
+            backoff.pause_or_give_up(error)
 
 
 def _attempt(file: File, at: int, start: int, end: int | None) -> Chunks:
@@ -135,7 +135,7 @@ def _attempt(file: File, at: int, start: int, end: int | None) -> Chunks:
                 held += piece[max(0, start - at) : None if end is None else end - at]
                 at += len(piece)
                 received += len(piece)
-                _arrivals[0] += len(piece)
+                _heartbeat[0] += len(piece)
                 if end is not None and at >= end:
                     break
                 if received < LEAST_PROGRESS and time.monotonic() > since + file.stall_seconds:
@@ -156,63 +156,3 @@ def _attempt(file: File, at: int, start: int, end: int | None) -> Chunks:
 
 def read_all(file: File) -> bytes:
     return b"".join(chunks(file, known=False))
-
-
-class _Joined(io.RawIOBase):
-    def __init__(self, source: Iterator[bytes]) -> None:
-        self._source, self._rest, self.size = source, memoryview(b""), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        self._rest = self._rest or memoryview(next(self._source, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        self.size += count
-        return count
-
-
-class TarStream:
-    """A tar's bytes, unzipped if need be, and measured as they pass. It seeks only forward."""
-
-    def __init__(self, source: Iterator[bytes]) -> None:
-        self._joined = _Joined(source)
-        buffered = io.BufferedReader(self._joined, CHUNK)
-        self.gzipped = buffered.peek(2).startswith(b"\x1f\x8b")
-        self._stream = gzip.GzipFile(fileobj=buffered) if self.gzipped else buffered
-        self.size = self.crc32 = 0
-        self.latest = b""
-        self.copy_to: Callable[[bytes], None] | None = None
-
-    @property
-    def stored_size(self) -> int:
-        return self._joined.size
-
-    def read(self, size: int = CHUNK) -> bytes:
-        self.latest = self._stream.read(size)
-        self.size += len(self.latest)
-        self.crc32 = zlib.crc32(self.latest, self.crc32)
-        if self.copy_to:
-            self.copy_to(self.latest)
-        return self.latest
-
-    def tell(self) -> int:
-        return self.size
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int) -> int:
-        while self.size < offset and self.read(min(CHUNK, offset - self.size)):
-            pass
-        return self.size
-
-
-BAD_GZIP = (EOFError, gzip.BadGzipFile, zlib.error)
-
-
-@contextmanager
-def tar_stream(file: File, *, known: bool = True) -> Iterator[TarStream]:
-    with closing(chunks(file, known=known)) as source:
-        yield TarStream(source)

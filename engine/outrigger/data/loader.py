@@ -24,7 +24,7 @@ from outrigger.data.views import Draw, Mask, View, render
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.shards.shard_sets import union
-from outrigger_data.storage.retrying import recent_setbacks
+from outrigger_data.storage.retrying import recent_retries
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class _Piece(NamedTuple):
     keys: list[str]
     labels: list[int]
     corrupt: list[str]
-    setbacks: list[str]
+    retries: list[str]
     draws: list[Draw] | None
     """Row by row and view by view, where the device is to apply them."""
 
@@ -103,7 +103,7 @@ class Loader:
             except UnreadableImage as error:
                 piece.corrupt.append(f"{self.data.name(position)} is corrupt ({error})")
                 self._substitute(step, row, out, piece)
-        piece.setbacks.extend(recent_setbacks())
+        piece.retries.extend(recent_retries())
         return piece
 
     def _render(self, step: int, draw: int, out: list[np.ndarray], piece: _Piece) -> None:
@@ -149,8 +149,8 @@ class Loader:
             substituted += len(piece.corrupt)
             for problem in piece.corrupt:
                 log.warning("%s; another sample stands in for it", problem)
-            for setback in piece.setbacks:
-                log.warning("%s", setback)
+            for retry in piece.retries:
+                log.warning("%s", retry)
         joined = [torch.cat(part) for part in zip(*parts, strict=True)]
         count = len(self.mask_shapes)
         masks, views = [mask.long() for mask in joined[:count]], joined[count:]

@@ -22,7 +22,7 @@ from outrigger_data.errors import TooDeep, UserError
 from outrigger_data.shards.shard_sets import Tar, open_tar
 from outrigger_data.shards.tar_members import OverLimit, read_json_field, walk
 from outrigger_data.shards.tar_scanning import key_and_field
-from outrigger_data.storage.retrying import BAD_GZIP
+from outrigger_data.storage.tar_streams import BAD_GZIP
 
 log = logging.getLogger(__name__)
 

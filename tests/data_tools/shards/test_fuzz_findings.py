@@ -1,4 +1,4 @@
-"""The kinds of input that `benchmarks/fuzz.py` looks for. Each is read, or refused in a line."""
+"""What `benchmarks/robustness/fuzz.py` looks for. Each is read, or refused in a line."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from outrigger_data.shards.tar_scanning import DamagedTar, scan
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.brace_expansion import measure
 from outrigger_data.storage.data_patterns import expand
-from outrigger_data.storage.retrying import TarStream
+from outrigger_data.storage.tar_streams import TarStream
 from support.capped import refusal
 from support.paths import TESTS
 

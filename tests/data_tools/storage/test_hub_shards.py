@@ -18,13 +18,13 @@ from huggingface_hub import constants
 from outrigger_data.errors import UserError
 from outrigger_data.shards.opening import _listed_at_one_commit
 from outrigger_data.shards.work_sharing import RankGroup
-from outrigger_data.storage import http_client
-from outrigger_data.storage import huggingface_hub_files as hub_library
+from outrigger_data.storage import http_client, hub_client
 from outrigger_data.storage.access import Access
+from outrigger_data.storage.bucket_files import Bucket
+from outrigger_data.storage.data_patterns import file_at
 from outrigger_data.storage.http_client import Resource
-from outrigger_data.storage.read_errors import Paused
+from outrigger_data.storage.retry_after import Paused
 from outrigger_data.storage.retrying import chunks, read_all
-from outrigger_data.storage.stores import Bucket, file_at
 from support.foreign_tars import Handler, Server, images_of, write_tars
 from support.remote_fixtures import cdn, open_data, own_tmpdir, pauses, server  # noqa: F401
 
@@ -79,8 +79,8 @@ def hub(tmp_path, cdn, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         yield started
-    hub_library.file_system.cache_clear()
-    hub_library.commits.clear()
+    hub_client.file_system.cache_clear()
+    hub_client.commits.clear()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_which_urls_are_the_default_hub(tmp_path, monkeypatch, url, sent):
     monkeypatch.setattr(constants, "ENDPOINT", "https://huggingface.co")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("NETRC", str(tmp_path / "none"))
-    assert bool(Resource(url, url, url, 1)._credentials(url)) == sent  # this makes no request
+    assert bool(Resource(file_at(url, 1), url)._credentials(url)) == sent  # this makes no request
 
 
 @pytest.mark.parametrize("root", [f"hf://{REPOSITORY}", f"HUB/{REPOSITORY}/resolve/main"])
@@ -168,7 +168,7 @@ def test_a_push_changes_no_shard_of_an_open_set(tmp_path, hub, open_data, source
     for_a_worker, hub.head = pickle.dumps(data.tars[0].file), "b" * 40
     http_client._targets.clear()  # as when its links expire
     assert images_of(data) == images
-    hub_library.commits.clear()
+    hub_client.commits.clear()
     assert read_all(pickle.loads(for_a_worker)) == (tmp_path / "d/0.tar").read_bytes()
     assert data.tars[0].file.address == f"hf://{REPOSITORY}{source.partition('/')[0]}/d/0.tar"
 
@@ -185,8 +185,8 @@ def test_the_stamp_and_cache_key_are_those_of_any_fsspec_file(tmp_path, hub):
     write_tars(tmp_path / "d", shards=1)
     address = f"hf://{REPOSITORY}/d/0.tar"
     file, plain = file_at(address, 20), Bucket(address, 20)
-    assert file.look().stamp == hashlib.sha1((tmp_path / "d/0.tar").read_bytes()).hexdigest()
-    assert (file.look(), file.identity()) == (plain.look(), plain.identity())
+    assert file.stat().stamp == hashlib.sha1((tmp_path / "d/0.tar").read_bytes()).hexdigest()
+    assert (file.stat(), file.identity()) == (plain.stat(), plain.identity())
 
 
 @pytest.mark.parametrize("request_with", ["/api/", "/tree/", "/resolve/"])
@@ -202,5 +202,5 @@ def test_nothing_is_listed_during_a_pause(tmp_path, hub):
     hub.refusals["/api/"] = (429, {"Retry-After": "300"})
     for _ in range(2):
         with pytest.raises(Paused):
-            file_at(f"hf://{REPOSITORY}/d/0.tar", 20).look()
+            file_at(f"hf://{REPOSITORY}/d/0.tar", 20).stat()
     assert len(hub.requests) == 1

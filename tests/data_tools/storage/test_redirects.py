@@ -6,8 +6,8 @@ import pytest
 
 from outrigger_data.errors import UserError
 from outrigger_data.storage import http_client, retrying
+from outrigger_data.storage.data_patterns import file_at
 from outrigger_data.storage.retrying import chunks, read_all
-from outrigger_data.storage.stores import file_at
 from support.foreign_tars import write_tars
 from support.remote_fixtures import cdn, own_tmpdir, pauses, server  # noqa: F401
 
@@ -36,7 +36,7 @@ def test_a_link_that_fails_is_renewed(server, cdn, stored, pauses, expiry):
     cdn.faults = [expiry]
     assert [part(url), part(url)] == [stored[512:612]] * 2
     assert len(server.requests) == 2
-    assert "hunter2" not in str(retrying.recent_setbacks())
+    assert "hunter2" not in str(retrying.recent_retries())
 
 
 def test_a_new_link_that_is_refused_is_an_error(server, cdn, stored):
@@ -49,10 +49,10 @@ def test_a_new_link_that_is_refused_is_an_error(server, cdn, stored):
 
 def test_a_file_that_now_leads_elsewhere_is_seen_to_have_changed(server, cdn, stored):
     file = file_at(f"{server.url}/d/0.tar", 20)
-    before = file.look()
-    assert before == file_at(f"{cdn.url}/d/0.tar?{cdn.query}", 20).look()
+    before = file.stat()
+    assert before == file_at(f"{cdn.url}/d/0.tar?{cdn.query}", 20).stat()
     server.fault = (302, {"Location": f"{cdn.url}/d/1.tar?{cdn.query}"})
-    assert file.look().stamp != before.stamp
+    assert file.stat().stamp != before.stamp
 
 
 def test_the_link_used_longest_ago_is_forgotten(server, stored, monkeypatch):

@@ -66,7 +66,7 @@ def test_a_passing_fault_is_retried(tmp_path, server, open_data, pauses, fault, 
     data = open_data(f"{server.url}/own", patience=0.8)
     server.faults = [fault]
     assert images_of(data) == expected and not server.faults
-    assert fault == "garble" or "0.tar: " in retrying.recent_setbacks()[0]
+    assert fault == "garble" or "0.tar: " in retrying.recent_retries()[0]
 
 
 def test_an_uploaded_index_of_version_1_spares_reading_the_tars(open_data):
@@ -236,8 +236,8 @@ def test_credentials_are_taken_out(typed, shown):
         (["http://me:secret@HOST/d/{0.tar"], "a brace without its partner"),
         (["http:/me:secret@HOST/d/0.tar"], "looks like a URL"),
         (["me:secret@HOST/d/0.tar"], "looks like a URL"),
-        (["d", "--dta=http://me:secret@HOST/d/0.tar"], "unrecognized arguments: --dta"),
-        (["d", "--dta", "pipe:curl -u secret"], "unrecognized arguments: --dta"),
+        (["d", "--dta=http://me:secret@HOST/d/0.tar"], "unknown flag --dta"),
+        (["d", "--dta", "pipe:curl -u secret"], "unknown flag --dta"),
     ],
 )
 def test_no_message_holds_credentials(tmp_path, server, capsys, words, message):

@@ -4,53 +4,59 @@
 
 import multiprocessing
 import os
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
+from subprocess import PIPE, Popen
 
 import pytest
 
 from outrigger_data.errors import UserError
 from outrigger_data.storage import retry_after, retrying
+from outrigger_data.storage.data_patterns import file_at
 from outrigger_data.storage.retrying import read_all
-from outrigger_data.storage.stores import file_at
 from support.foreign_tars import Handler, images_of, write_tars
 from support.jobs import wait_until
 from support.remote_fixtures import cdn, open_data, own_tmpdir, pauses, server  # noqa: F401
 from support.sample_data import write_images
 
 ANOTHER_RANK = """
-import sys
-from outrigger_data.storage.stores import file_at
+import requests
+from outrigger_data.storage.data_patterns import file_at
 from outrigger_data.storage.retrying import read_all
-read_all(file_at(sys.argv[1], 1))
+print("ready", flush=True)
+read_all(file_at(input(), 1))
 """
 
 
-def test_no_thread_worker_or_rank_asks_again_for_nine_seconds(tmp_path, server, own_tmpdir):
+def test_no_thread_worker_or_rank_asks_again_during_a_pause(tmp_path, server, own_tmpdir):
     write_tars(tmp_path / "d", shards=4)
     files = [file_at(f"{server.url}/d/{n}.tar", patience=1) for n in range(4)]
     fork = multiprocessing.get_context("fork")
     refused = fork.Event()
     worker = fork.Process(target=lambda: refused.wait(30) and read_all(files[2]), daemon=True)
     worker.start()
-    server.faults = [(429, {"Retry-After": "9"})]
-    with ThreadPoolExecutor() as pool:
+    server.faults = [(429, {"Retry-After": "2"})]  # longer than their patience
+    command, environment = [sys.executable, "-c", ANOTHER_RANK], {"TMPDIR": str(own_tmpdir)}
+    with (
+        Popen(command, env=os.environ | environment, stdin=PIPE, stdout=PIPE, text=True) as rank,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert rank.stdout.readline() == "ready\n"  # or its start could outlast the pause
         reads = [pool.submit(read_all, files[0])]
         wait_until(lambda: retry_after.end_of_pause(server.url), 5)
         refused.set()
         reads.append(pool.submit(read_all, files[1]))
-        command = [sys.executable, "-c", ANOTHER_RANK, files[3].address]
-        subprocess.run(command, env=os.environ | {"TMPDIR": str(own_tmpdir)}, check=True)
+        rank.communicate(files[3].address)
     worker.join()
+    assert rank.returncode == worker.exitcode == 0
     assert [read.result() for read in reads] == [
         (tmp_path / f"d/{n}.tar").read_bytes() for n in range(2)
     ]
     first, *later = server.requests
     assert sorted(request.path for request in later) == [f"/d/{n}.tar" for n in range(4)]
-    assert all(9 <= request.time - first.time < 13 for request in later)
+    assert all(2 <= request.time - first.time < 6 for request in later)
 
 
 @pytest.mark.parametrize(
@@ -111,12 +117,12 @@ def test_a_pause_outlasts_the_watchdog_and_the_wait_for_anothers_copy(
     server.target = cdn
     ranks = [open_data(f"{server.url}/own", patience=0.8) for _ in range(2)]
     cdn.faults = [(429, {"Retry-After": "2"})]
-    retrying.recent_setbacks()
+    retrying.recent_retries()
     with ThreadPoolExecutor() as pool:
         reads = pool.map(images_of, ranks)
         wait_until(lambda: retry_after.end_of_pause(cdn.url), 5)
-        before = retrying.arrivals()
+        before = retrying.heartbeat()
         time.sleep(0.5)
-        assert retrying.arrivals() > before
+        assert retrying.heartbeat() > before
         assert list(reads) == [expected] * 2
-    assert f"{cdn.url} asks for a pause of 2 s; waiting" in retrying.recent_setbacks()
+    assert f"{cdn.url} asks for a pause of 2 s; waiting" in retrying.recent_retries()

@@ -6,8 +6,9 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from outrigger_data.errors import UserError
+from outrigger_data.storage.bucket_files import Bucket
+from outrigger_data.storage.data_patterns import file_at
 from outrigger_data.storage.retrying import chunks
-from outrigger_data.storage.stores import Bucket, file_at
 from support.foreign_tars import images_of, write_tars
 from support.remote_fixtures import open_data, own_tmpdir, pauses, server  # noqa: F401
 

@@ -9,7 +9,7 @@ from outrigger.runtime.distributed import collectives, watchdog
 from outrigger_data.shards.opening import Sources
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.storage.access import Access
-from outrigger_data.storage.retrying import arrivals
+from outrigger_data.storage.retrying import heartbeat
 
 
 def open_on_ranks(
@@ -34,12 +34,12 @@ def downloads_as_progress(timeout: float) -> Iterator[None]:
     done, store = threading.Event(), collectives.store()
 
     def relay() -> None:
-        own, everyones = arrivals(), 0
+        own, everyones = heartbeat(), 0
         with suppress(
             collectives.LostContact
         ):  # a lost store is reported by those who need it more
             while not done.wait(timeout / 8):
-                before, own = own, arrivals()
+                before, own = own, heartbeat()
                 if (total := store.add("downloads", int(own != before))) > everyones:
                     everyones = total
                     watchdog.note_progress()

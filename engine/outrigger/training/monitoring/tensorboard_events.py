@@ -1,6 +1,7 @@
-"""TensorBoard's event file.
+"""TensorBoard's event file, in the library's own records.
 
-`SummaryWriter` writes from a thread, which dies with a traceback when the file cannot be written.
+Not through `SummaryWriter`: one failed write, as on a full disk, kills its thread with a traceback,
+and every later call raises. This warns once, and goes on when there is room again.
 """
 
 import os
