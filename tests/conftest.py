@@ -9,6 +9,8 @@ from support.ranks import Ranks
 os.environ["HF_HUB_OFFLINE"] = "1"  # the suite must pass without a model hub
 # PyTorch asks DNS about each rank that connects. A lost packet must not outlast a test's time-out.
 os.environ["RES_OPTIONS"] = "timeout:1 attempts:1"
+# Tests run side by side. OpenMP's threads would spin, each waiting for one that has no core.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -70,12 +72,11 @@ def on_gpus(request, ranks):
     return ranks(size, request.param)
 
 
-@pytest.fixture(scope="module")
-def one_thread():
-    """On images this small, torch's threads mostly wait for each other."""
+@pytest.fixture
+def two_threads():
+    """For what must not depend on the number of PyTorch's threads, or must fork beside them."""
     import torch
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(2)
     yield
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)

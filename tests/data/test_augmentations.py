@@ -27,9 +27,6 @@ ADJUST = {
 ROUNDING = 0.53
 
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
-
 def noise(height=96, width=96):
     return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
 

@@ -44,7 +44,7 @@ def load(folders, layout, steps, workers=0, method="mocov3", repeats=None):
     [([108], "images", "mocov3"), ([100, 7, 1], "images", "mocov3"), ([90], "pairs", "semcl")],
 )
 def test_samples_and_pixels_are_the_same_for_any_ranks_workers_and_start(
-    tmp_path, sizes, kind, method
+    two_threads, tmp_path, sizes, kind, method
 ):
     folders = [write_images(tmp_path / "data", sizes, kind)]
     assert Dataset(folders).shard_sizes == sizes

@@ -20,8 +20,6 @@ from torchvision.transforms.v2 import functional as tv
 from outrigger.data.views import View, draw, render
 from outrigger_data.images.decoding import UnreadableImage, decode
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 PLAIN = View(32, (0.08, 1))
 BUSY = View(32, (0.08, 1), (0.4, 0.3, 0.2, 0.1), 0.8, grey_p=0.2, blur_p=0.6, solarize_p=0.3)
 MOCO_V1 = View(32, (0.2, 1), (0.4, 0.4, 0.4, 0.4), 1, grey_p=0.5, grey_first=True)

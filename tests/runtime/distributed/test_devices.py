@@ -17,7 +17,7 @@ from outrigger.runtime.distributed.topology import RankResources, Topology
 from outrigger.runtime.launch.launcher import free_port
 from outrigger_data.errors import UserError
 from support.fake_machines import show_gpu
-from support.jobs import Job, in_fresh_process, on_hosts
+from support.jobs import TINY, Job, in_fresh_process, on_hosts
 from support.labelled_sets import write_model, write_set
 from support.sample_data import write_images
 
@@ -151,6 +151,19 @@ def test_ranks_never_share_a_gpu(ranks, message):
 def test_cores_are_divided_once(cores):
     host = topology(*[("a", n, "") for n in range(3)], cores=[list(some) for some in cores])
     assert [host.cores_of(rank) for rank in range(3)] == [8, 8, 8]
+
+
+def train_and_say_threads(*flags):
+    del os.environ["OMP_NUM_THREADS"]  # which the suite sets, and users do not
+    assert outrigger.main(["train", *TINY.split(), *flags]) == 0
+    print(f"threads: {torch.get_num_threads()}", file=sys.stderr)
+
+
+def test_a_lone_rank_takes_every_core_and_can_still_fork_its_workers(tmp_path):
+    write_images(tmp_path / "data", [12])
+    flags = "--data data --val-data data --output-dir run --iters 2 --workers 1"
+    in_fresh_process(tmp_path, on_hosts(1), train_and_say_threads, *flags.split())
+    assert f"threads: {len(os.sched_getaffinity(0))}\n" in (tmp_path / "output").read_text()
 
 
 @pytest.mark.parametrize(
