@@ -17,8 +17,9 @@ SITE := import site; print(*site.getsitepackages(), sep="\n")
 demo: $(INSTALLED)
 	$(BIN)/outrigger demo
 
+# In the order of the paths. By their number of tests, the few long ones of tests/cli would be last.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
@@ -55,10 +56,11 @@ gpu-report:
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.throughput.$(or $(ARGS),training)
 
+# Beside the tests, mypy gets the time in which they wait.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice -n 19 $(BIN)/mypy
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
