@@ -15,8 +15,6 @@ import outrigger
 from outrigger.runtime.distributed import collectives
 from support.labelled_sets import write_model, write_set
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
