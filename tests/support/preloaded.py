@@ -3,16 +3,20 @@
 import os
 import sys
 
+from outrigger.runtime.launch.imports import importing
+
 os.environ |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
-import pytest  # noqa: F401
-import timm  # noqa: F401
+with importing():  # a fork's garbage collector would otherwise copy each page that it visits
+    import pytest  # noqa: F401
+    import timm  # noqa: F401
 
-from outrigger.runtime.distributed import logs
+    from outrigger.runtime.distributed import logs
 
-terminal, sys.stdout = sys.stdout, logs._Chatter()  # as in a rank when it imports DeepSpeed
-import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: E402, F401 (the first engine would)
+    terminal, sys.stdout = sys.stdout, logs._Chatter()  # as in a rank when it imports DeepSpeed
+    import deepspeed.runtime.zero.muon.muon_optimizer  # noqa: F401 (the first engine would)
 
-import outrigger.training.run  # noqa: E402, F401
+    import outrigger.cli.train
+    import outrigger.training.run  # noqa: F401
 
-sys.stdout = terminal
+    sys.stdout = terminal

@@ -51,6 +51,8 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             environment = rank_environment(rank, self.size, port) | {"OMP_NUM_THREADS": "1"}
+            if self.accelerator == "cpu":  # or tracing looks for NVIDIA's library at each operator
+                environment["CUDA_VISIBLE_DEVICES"] = ""
             arguments = theirs, environment, self.accelerator
             if self.accelerator != "cuda":
                 self.processes.append(fork(serve, *arguments))
