@@ -33,14 +33,14 @@ def seed(rows: int = 1536, length: int = 65_536) -> str:
     def logits(x: Tensor) -> Tensor:
         return torch.cat([(x * teacher).sum(dim=1, keepdim=True), x @ queue.T], dim=1)
 
-    def whole() -> Tensor:
+    def whole() -> None:
         target = (logits(teacher) / 1e-4).softmax(dim=1)
-        return F.cross_entropy(logits(student) / 0.2, target)
+        F.cross_entropy(logits(student) / 0.2, target).backward()
 
-    ours = peak_allocated(
-        lambda: queue_cross_entropy(student, teacher, queue, 0.2, 1e-4).backward()
-    )
-    theirs = peak_allocated(lambda: whole().backward())
+    def in_blocks() -> None:
+        queue_cross_entropy(student, teacher, queue, 0.2, 1e-4).backward()
+
+    ours, theirs = peak_allocated(in_blocks), peak_allocated(whole)
     return f"SEED: {ours / 1e6:.1f} MB in blocks, and {theirs / 1e6:,.0f} MB with whole matrices"
 
 
