@@ -20,6 +20,8 @@ FIELDS = Settings.model_fields | AnySource.model_fields
         ("--freeze-bn was True", "freeze_bn was True"),
         ("as in --bands 4 3 2; or", "as in bands=[4, 3, 2]; or"),
         ("use --precision bf16 or fp32", "use precision='bf16' or fp32"),
+        ("pass --labels text, or --no-labels", "pass labels='text', or labels=False"),
+        ("(--pretrained none starts anew)", "(pretrained='none' starts anew)"),
         ("add --device cpu", "add device='cpu'"),
         ("use -a vit_small, with fewer (-j)", "use arch='vit_small', with fewer (workers)"),
         ("`--output-dir 'my run' --resume auto`", "`output_dir='my run', resume='auto'`"),
@@ -50,6 +52,11 @@ def test_a_path_that_looks_like_flags_stays(tmp_path, name):
         outrigger.shard(tmp_path / name, tmp_path / "out")
     said = str(refusal.value)
     assert said.startswith(f"{tmp_path / name} is not a folder") and said.endswith("with tile")
+
+
+def test_advice_on_another_function_is_spelt_as_python_too(tmp_path):
+    with pytest.raises(outrigger.UserError, match=r"^best=True needs .* scored with val_data,"):
+        outrigger.load(tmp_path, best=True)
 
 
 def test_a_command_that_python_runs_keeps_its_flags(capsys):

@@ -108,7 +108,7 @@ def _check_members(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
     for member in walk(tar):
         if place := unseen.pop(member.offset_data, None):
             number, data = place[0], read_field(member, tar)
-            if fault := _fault(data, table["crc32"][place], number, shapes):
+            if fault := _fault(data, int(table["crc32"][place]), number, shapes):
                 faults.setdefault(table["key"][number].decode(), fault)
         elif member.name.endswith(".json"):
             if isinstance(about := read_json_field(member, tar), dict):

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from pydantic.fields import FieldInfo
 
-from outrigger.settings.fields import choices, declared_by, flag, is_switch
+from outrigger.settings.fields import choices, declared_by, flag, types_in
+from outrigger.settings.value_types import KEYWORDS
 from outrigger_data.escaping import escaped
 
 _END = r"(?![\w/=-]|\.\w)"
@@ -30,17 +31,18 @@ def python_spelling(
     """Respell the flags of `fields`, and leave all else as it is.
 
     So the text of the caller's `arguments` stays, as do quotations, whole command lines, and the
-    flags of other commands and programs.
+    flags of other programs.
     """
-    names = {}
+    arguments, names = list(arguments), dict[str, str]()
+    known_values = {*KEYWORDS, *(one for one in arguments if isinstance(one, str) and one)}
     for name, field in fields.items():
         names |= dict.fromkeys(declared_by(field).also, name) | {flag(name): name}
-        if is_switch(field):
+        if bool in types_in(field):
             names[flag(f"no_{name}")] = name
 
     def keyword(typed: str, values: list[str]) -> str:
         field = fields[name := names[typed]]
-        if is_switch(field):
+        if bool in types_in(field) and not values:
             return f"{name}={typed != flag(f'no_{name}')}"
         literals = [_literal(value) for value in values]
         if len(values) == 1 or not (values or declared_by(field).bare == ()):
@@ -49,10 +51,10 @@ def python_spelling(
 
     def in_prose(typed: str, rest: str) -> str:
         field, word = fields[names[typed]], rest.strip()
-        if is_switch(field):
+        if bool in types_in(field) and word not in choices(field):
             return (names[typed] if rest in _VERBS else keyword(typed, [])) + rest
         # A plain word may as well go on with the sentence.
-        is_value = re.search(r"[\d_]", word) or word.isupper() or word in choices(field)
+        is_value = re.search(r"[\d_]|^ [A-Z]+$", rest) or word in (*known_values, *choices(field))
         return keyword(typed, word.split()) if is_value else names[typed] + rest
 
     def to_paste(text: str) -> str:

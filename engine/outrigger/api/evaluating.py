@@ -116,7 +116,7 @@ class Dense(Evaluation):
     )
 
 
-class AnyEvaluation(Knn, Linear, Dense):  # type: ignore[misc]
+class AnyEvaluation(Knn, Linear, Dense):
     """Score a frozen encoder on labelled shards.
 
     outrigger eval knn runs/a --train-data shards/train --val-data shards/val

@@ -19,6 +19,8 @@ Options = TypeVar("Options", bound=BaseModel)
 Result = TypeVar("Result")
 Fields = Callable[[], dict[str, FieldInfo]]
 
+_PUBLISHED: list[Fields] = []
+
 
 def takes(
     model: Callable[Arguments, Options],
@@ -29,9 +31,8 @@ def takes(
     """
     options: Any = model
     positional = {name: one for name, one in options.model_fields.items() if one.kw_only is False}
-    fields = {
-        k: v for k, v in (positional | own_fields_first(options)).items() if v.init is not False
-    }
+    ordered = positional | own_fields_first(options)
+    fields = {name: one for name, one in ordered.items() if one.init is not False}
     signature = inspect.Signature([_parameter(name, field) for name, field in fields.items()])
 
     def decorate(function: Callable[[Any], Any]) -> Any:
@@ -93,9 +94,10 @@ def _published(function: Callable[..., Any], signature: inspect.Signature, field
         try:
             return function(**given)
         except UserError as error:
-            error.args = (python_spelling(str(error), fields(), given.values()),)
+            error.args = (python_spelling(str(error), _with_the_others(fields()), given.values()),)
             raise
 
+    _PUBLISHED.append(fields)
     returns = function.__annotations__["return"]
     vars(call)["__signature__"] = signature.replace(return_annotation=returns)
     known = fields()
@@ -103,6 +105,14 @@ def _published(function: Callable[..., Any], signature: inspect.Signature, field
     entries = "\n".join(_entry(name, known) for name in described)
     call.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{entries}"
     return call
+
+
+def _with_the_others(own: dict[str, FieldInfo]) -> dict[str, FieldInfo]:
+    """A message may advise on another function, as `load`'s does on `train`'s `val_data`."""
+    from outrigger.api import evaluating, models, sharding, training  # noqa: F401
+
+    others = {name: field for fields in _PUBLISHED for name, field in fields().items()}
+    return {name: others[name] for name in sorted(others.keys() - own.keys())} | own
 
 
 def _entry(name: str, fields: dict[str, FieldInfo]) -> str:

@@ -37,6 +37,7 @@ from outrigger_data.convert.tiling import Tiling
 from outrigger_data.errors import UserError
 from outrigger_data.images.label_maps import format_value, parse_value
 from outrigger_data.progress import Observer
+from outrigger_data.shards.index import Index
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES
 from outrigger_data.terminal import TerminalObserver
 
@@ -271,16 +272,18 @@ def write_shards(options: Source) -> Shards:
     keywords = _converter_keywords(options)
     with TerminalObserver() if options.progress else nullcontext(Observer()) as observer:
         summary = type(options).convert(observer=observer, **keywords)
-    train, val = (
-        index
-        and Shards(
-            index.folder, index.samples, index.classes, index.scaling and index.scaling.to_dict()
-        )
-        for index in (summary.index, summary.val_index)
+    return replace(
+        _shards_of(summary.index),
+        skipped=dict(summary.skipped.most_common()),
+        notes=summary.notes,
+        facts=dict(summary.facts),
+        val=_shards_of(summary.val_index) if summary.val_index else None,
     )
-    assert train
-    skipped = dict(summary.skipped.most_common())
-    return replace(train, skipped=skipped, notes=summary.notes, facts=dict(summary.facts), val=val)
+
+
+def _shards_of(index: Index) -> Shards:
+    scaling = index.scaling.to_dict() if index.scaling else None
+    return Shards(index.folder, index.samples, index.classes, scaling)
 
 
 def _converter_keywords(options: Source) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from outrigger import plugin_loading
@@ -81,7 +82,7 @@ DEFAULT: Any = _Default()
 
 def _fields() -> dict[str, FieldInfo]:
     """A plug-in adds to them, so they are looked up at each use."""
-    models = TrainOptions, *method_settings().values(), Settings
+    models: list[type[BaseModel]] = [TrainOptions, *method_settings().values(), Settings]
     return {name: field for model in models for name, field in model.model_fields.items()}
 
 

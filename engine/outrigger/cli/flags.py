@@ -16,7 +16,6 @@ from outrigger.settings.fields import (
     declared_by,
     flag,
     heading_of,
-    is_switch,
     kinds_of,
     own_fields_first,
     types_in,
@@ -88,7 +87,7 @@ def add_flag(group: Any, name: str, field: FieldInfo, default: Any = None) -> ar
     numbers = "N" if int in types else "X" if float in types else None
     metavar = declared.metavar or "|".join(map(str, choices(field))) or numbers
     options: dict[str, Any] = {"metavar": metavar or name.split("_")[-1].upper()}
-    if is_switch(field):
+    if field.annotation in (bool, bool | None):
         options = {"action": argparse.BooleanOptionalAction}
     elif declared.several:
         options = {"nargs": "+" if declared.bare is None else "*", "metavar": declared.several}
@@ -96,8 +95,8 @@ def add_flag(group: Any, name: str, field: FieldInfo, default: Any = None) -> ar
         options |= {"nargs": "+", "action": "extend"}
     elif declared.bare:
         options |= {"nargs": "?", "const": declared.bare}
-    elif " " in options["metavar"]:
-        options = {"metavar": (words := tuple(options["metavar"].split())), "nargs": len(words)}
+    elif len(words := (declared.metavar or "").split()) > 1:
+        options = {"metavar": tuple(words), "nargs": len(words)}
     text = field.description or ""
     if not (default is None or default is False or field.is_required() or "(default" in text):
         text += f" (default: {'on' if default is True else default})"

@@ -34,7 +34,7 @@ def webdataset_problems(tars: list[Tar], workers: int, observer: Observer) -> li
 def _problems_of(tar: Tar) -> list[str]:
     from webdataset.tariterators import group_by_keys, tar_file_expander  # imports torch
 
-    table, problems = np.load(io.BytesIO(tar.table_bytes()), allow_pickle=False), []
+    table, problems = np.load(io.BytesIO(tar.table_bytes()), allow_pickle=False), list[str]()
     with tar_stream(tar.file) as stream:
         # Fields stay bytes. The library's decoders would unpickle some, by their extensions.
         samples = group_by_keys(tar_file_expander([{"url": tar.shard.name, "stream": stream}]))

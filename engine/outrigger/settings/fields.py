@@ -80,10 +80,6 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
         yield annotation
 
 
-def is_switch(field: FieldInfo) -> bool:
-    return bool in types_in(field)
-
-
 def choices(field: FieldInfo) -> list[Any]:
     return [x for one in types_in(field) if get_origin(one) is Literal for x in get_args(one)]
 
