@@ -7,7 +7,7 @@ import pytest
 from outrigger.api.sharding import AnySource, Tiles
 from outrigger.cli.flags import Command, parse_kind
 from outrigger.settings.fields import setting
-from outrigger.settings.scaling import ScalingSettings
+from outrigger.settings.pixels import PixelSettings
 from outrigger_data.errors import UserError
 
 
@@ -68,7 +68,7 @@ def test_a_mistake_is_named(line, message):
 
 
 def test_a_new_command_is_its_groups_and_a_line_for_each_flag_of_its_own():
-    class Predict(Tiles, ScalingSettings):
+    class Predict(Tiles, PixelSettings):
         inputs: list[str] = setting("image files")
         top_k: int = setting("classes to list", 1, gt=0)
 

@@ -24,7 +24,7 @@ _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG = b"\x89PNG"
 _JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
 _PNM = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d{1,9})){3}\s")
-_GDAL_NODATA = 42113
+GDAL_NODATA = 42113
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 _LERC = 34887
 _MOST_TRAILING_BANDS = 32
@@ -123,7 +123,7 @@ class Tiff(Raster):
         if indexed:  # of 16 bits by the standard, and of 8 from some programs
             self.palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
         with suppress(TypeError, ValueError):
-            self.nodata = float(page.tags.valueof(_GDAL_NODATA))
+            self.nodata = float(page.tags.valueof(GDAL_NODATA))
         if self.lossy and page.photometric.name == "RGB" and page.shaped[0] > 1:
             # Or tifffile would ask the JPEG decoder for RGB from each band's plane.
             page.photometric = type(page.photometric).MINISBLACK

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from outrigger_data.errors import UserError, some
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.shards.class_matching import class_key
 from outrigger_data.shards.index import Shard
@@ -124,6 +125,10 @@ class ShardSet:
     classes: list[str]
     tars: list[Tar]
     scaling: Scaling | None = None
+    pixels: PixelFormat | None = None
+    """Of its measured images."""
+    is_8_bit: bool = False
+    """Whether its index says that it has none."""
 
     @property
     def shards(self) -> list[Shard]:

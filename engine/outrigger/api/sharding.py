@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field
 
 from outrigger.api.python_functions import takes
 from outrigger.settings.fields import SettingsGroup, setting
-from outrigger.settings.scaling import ScalingSettings
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.value_types import (
     AnyPath,
     AnySize,
@@ -81,7 +81,7 @@ class Writing(SettingsGroup):
     val_out: AnyPath | None = setting("the folder for the validation shards", None, metavar="DIR")
 
 
-class Source(ScalingSettings, Writing):
+class Source(PixelSettings, Writing):
     convert: ClassVar[Callable[..., Summary]]
 
     source: AnyPath = Field(description="the images' folder or file", kw_only=False)
@@ -291,7 +291,9 @@ def _converter_keywords(options: Source) -> dict[str, Any]:
     renamed = {"max_size": "max_bytes", "dataset": "datasets", "mask_orientation": "orientation"}
     given = {renamed.get(name, name): value for name, value in options if value is not None}
     del given["progress"]
-    given["scaling"] = given_scaling(*(given.pop(n, None) for n in ScalingSettings.model_fields))
+    given["scaling"] = given_scaling(
+        *(given.pop(n, None) for n in ("bands", "range", "range_from", "nodata"))
+    )
     if "tile" in given:
         given["tiling"] = Tiling(given.pop("tile"), given.pop("keep_empty"))
     elif given.pop("keep_empty", False):

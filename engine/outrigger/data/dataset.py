@@ -15,6 +15,9 @@ from outrigger.data.decoding import cut_into_pair
 from outrigger.data.repeats import Repeat
 from outrigger.data.sample_order import WINDOW, Order
 from outrigger_data.errors import UserError
+from outrigger_data.images import measurements
+from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.shards.index import IMAGES_PER_SAMPLE, KINDS
 from outrigger_data.shards.opening import Sources, open_sets
 from outrigger_data.shards.sample_reading import THREADS, Place, Reader
@@ -41,7 +44,8 @@ SAMPLES_HELD = 16
 class Record:
     key: str
     label: int
-    images: tuple[bytes, ...]
+    images: tuple[bytes | np.ndarray, ...]
+    """A photo's file, or a measured image's levels: float32 `(H, W, bands)`, or uint8 RGB."""
     region: bytes | None = None
     """The mask that cuts the one image into a pair."""
 
@@ -99,12 +103,23 @@ class Dataset:
         """Whether every rank can read in any order without fetching whole shards again."""
         self.steps_ahead = 0
         """How far ahead of a lane to fetch."""
+        self.pixels: PixelFormat | None = None
+        self._is_settled = False
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __str__(self) -> str:
         return describe([one.name for one in self.sets])
+
+    def read_as(self, pixels: PixelFormat | None) -> "Dataset":
+        """Return the same data, read in this format. None is 8-bit RGB.
+
+        Until then, each image of more than 8 bits is scaled by itself, as older runs have it.
+        """
+        settled = copy.copy(self)
+        settled.pixels, settled._is_settled = pixels, True
+        return settled
 
     def order(self, batch: int, seed: int) -> Order:
         return Order(self.shard_sizes, batch, seed, self.repeats)
@@ -199,8 +214,21 @@ class Dataset:
         places = _places(tar, row)
         kind = self.sets[self.set_number(position)].kind
         region = self._reader.read(places.pop()) if kind == "compact-pairs" else None
-        images = tuple(map(self._reader.read, places[: self.images_per_sample]))
+        stored = map(self._reader.read, places[: self.images_per_sample])
+        images = tuple(self._in_format(position, data) for data in stored)
         return Record(tar.prefix + row["key"].decode(), int(row["label"]), images, region)
+
+    def read_stored(self, position: int) -> bytes:
+        """Read the file of a sample's first image."""
+        return self._reader.read(_places(*self._locate(position))[0])
+
+    def _in_format(self, position: int, data: bytes) -> bytes | np.ndarray:
+        if not self._is_settled or not (image := measurements.decode(data)):
+            return data
+        if not self.pixels:
+            raise UnreadableImage("it is not an 8-bit photo, unlike the others; give it a --range")
+        held = self.sets[self.set_number(position)].pixels
+        return self.pixels.levels(image, held and held.bands)
 
     def read_mask(self, position: int) -> bytes:
         """Read a sample's class numbers, which count through the classes of its own set."""

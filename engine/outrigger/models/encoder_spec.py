@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from outrigger_data.errors import UserError
+from outrigger_data.images.pixel_format import PixelFormat
+from outrigger_data.images.scaling import Scaling
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -39,18 +41,31 @@ class EncoderSpec:
 
     arch: str
     cropsize: int
-    mean: tuple[float, float, float] = IMAGENET_MEAN
-    std: tuple[float, float, float] = IMAGENET_STD
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    """For each input channel, of levels over 255."""
     output_stride: int | None = None
     style: Style = "moco"
     extra_sizes: tuple[int, ...] = ()
     model_args: dict[str, Any] = field(default_factory=dict, hash=False)  # for the model's library
     scaling: dict[str, Any] | None = field(default=None, hash=False)
-    """The bands and range that made its training images 8-bit RGB."""
+    """The bands and range of its training shards, if those were scaled to 8-bit RGB."""
+    pixels: dict[str, Any] | None = field(default=None, hash=False)
+    """The `PixelFormat` that it takes, if it was trained on measured images."""
     transformers: dict[str, Any] | None = field(default=None, hash=False)
     """The config of the transformers model that it came from. It also sets LayerNorm's epsilon."""
     signature: dict[str, Any] | None = field(default=None, hash=False, compare=False)
     """What a plug-in's architecture computed from fixed weights, when it was trained."""
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def trained_on(self) -> PixelFormat | Scaling | None:
+        if self.pixels:
+            return PixelFormat.from_dict(self.pixels)
+        return Scaling.from_dict(self.scaling) if self.scaling else None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON gives them back, so that a stored copy compares equal.
@@ -60,7 +75,7 @@ class EncoderSpec:
         return {
             k: list(v) if isinstance(v, tuple) else v
             for k, v in asdict(self).items()
-            if v or k not in ("scaling", "transformers", "signature")
+            if v or k not in ("scaling", "pixels", "transformers", "signature")
         }
 
     @classmethod

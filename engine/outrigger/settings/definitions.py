@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import PrivateAttr, ValidationError, model_validator
 
@@ -11,10 +11,14 @@ from outrigger.settings.data import AccessSettings, DataSettings
 from outrigger.settings.fields import declared, setting
 from outrigger.settings.model import ModelSettings
 from outrigger.settings.optimizer import OPTIMIZER_DEFAULTS, AdaptingLr, OptimizerSettings
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.placement import PlacementSettings
 from outrigger.settings.run import RunSettings
 from outrigger_data.errors import UserError
 from outrigger_data.storage.access import Access
+
+if TYPE_CHECKING:
+    from outrigger_data.images.pixel_format import PixelFormat
 
 PLUGIN = "plugin"
 """For `--allow-change`: what a plug-in's code computes."""
@@ -26,6 +30,7 @@ class Settings(
     OptimizerSettings,
     AugmentationSettings,
     ModelSettings,
+    PixelSettings,
     AccessSettings,
     DataSettings,
 ):
@@ -43,6 +48,7 @@ class Settings(
     _model_args: dict[str, Any] = PrivateAttr(default_factory=dict)
     """What the starting weights say of the encoder's shape, beyond its name."""
     _class_names: list[str] = PrivateAttr(default_factory=list)
+    _pixel_format: Any = None
 
     method: str = setting("the pretraining method; without it, --pretrained chooses")
 
@@ -78,6 +84,11 @@ class Settings(
     def access(self) -> Access:
         # A read fails within three times its patience, so the cause is named before the time-out.
         return replace(super().access, patience=self.timeout / 5)
+
+    @property
+    def pixel_format(self) -> "PixelFormat | None":
+        """The bands and ranges that were settled when the run started. None is 8-bit RGB."""
+        return self._pixel_format
 
     @property
     def class_names(self) -> list[str]:

@@ -1,0 +1,145 @@
+"""The pixel format: which bands a data set holds or a model takes, and how values become levels."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from outrigger_data.errors import some
+from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.measurements import Measurement, Ranges, Scale
+from outrigger_data.images.robust_ranges import own_range
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """Bands always have their numbers in the instrument's own files, counted from 1.
+
+    A level runs from 0, for the low end of a band's range, to 255, as an 8-bit photo's does.
+    """
+
+    measured: int
+    """How many bands the instrument's files have."""
+    bands: tuple[int, ...]
+    """Those that are kept, in order."""
+    dtype: str
+    rgb: tuple[int, int, int] | None = None
+    """Those that are red, green and blue, where that is known."""
+    scale: Scale = "set"
+    range: Ranges | None = None
+    """For each of `bands`. With the scale `image` there is none."""
+    nodata: float | None = None
+    """It replaces each file's own."""
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    """Of each of `bands`, as levels over 255."""
+    is_photos: bool = False
+    """Most images are 8-bit photos, so the others are rounded to 8-bit RGB and treated as those."""
+
+    @property
+    def channels(self) -> int:
+        """Of a view, and so of a model's input. A single band is repeated."""
+        return 3 if len(self.bands) == 1 else len(self.bands)
+
+    @property
+    def rgb_channels(self) -> tuple[int, ...] | None:
+        """The places of red, green and blue among a view's channels, counted from 0."""
+        if len(self.bands) == 1 or self.bands == self.rgb:
+            return 0, 1, 2
+        return self.rgb and tuple(map(self.bands.index, self.rgb))
+
+    @property
+    def is_rgb(self) -> bool:
+        """Whether its views are what an RGB model takes."""
+        return self.channels == 3 and self.rgb_channels == (0, 1, 2)
+
+    def keeping(self, bands: tuple[int, ...]) -> Self:
+        """Return the format of some of its bands."""
+        places = [self.bands.index(band) for band in bands]
+        lists = {name: getattr(self, name) for name in ("range", "mean", "std")}
+        picked: Any = {
+            name: all_ and tuple(all_[n] for n in places) for name, all_ in lists.items()
+        }
+        rgb = self.rgb if self.rgb and set(self.rgb) <= set(bands) else None
+        return replace(self, bands=bands, rgb=rgb, **picked)
+
+    def levels(self, image: Measurement, held: tuple[int, ...] | None = None) -> np.ndarray:
+        """Return float32 `(height, width, len(bands))`, in which nodata is 0.
+
+        `held` are the image's own bands, if it has not all of the instrument's.
+        """
+        held, count = held or tuple(range(1, self.measured + 1)), image.values.shape[2]
+        if count != len(held) and not (count == 1 and self.is_rgb):
+            raise UnreadableImage(f"it has {count} bands, and the others have {len(held)}")
+        places = [0] * len(self.bands) if count == 1 else [*map(held.index, self.bands)]
+        values = replace(image, values=image.values[..., places]).floats(self.nodata)
+        if self.scale == "image":
+            whole = image.volume_range
+            ranges = [whole[n] for n in places] if whole else own_range(values)
+        elif image.values.dtype == np.uint8 and self.dtype != "uint8":  # a photo among the others
+            ranges = [(0, 255)]
+        else:
+            assert self.range
+            ranges = self.range
+        low, high = np.array(ranges, values.dtype).T
+        if count == 1:  # grey stays grey among colour images
+            low, high = low.min(), high.max()
+        with np.errstate(over="ignore"):
+            levels = ((values - low) * (255 / (high - low))).clip(0, 255).astype(np.float32)
+        return np.nan_to_num(255 - levels if image.inverted else levels, copy=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as JSON gives them back."""
+        return {name: _as_lists(value) for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Self:
+        """Raises `ValueError` or `TypeError` if an edit made it impossible."""
+        format = cls(**{name: _as_tuples(value) for name, value in stored.items()})
+        bands, ranges = format.bands, format.range or ()
+        if not bands or any(type(n) is not int or not 1 <= n <= format.measured for n in bands):
+            raise ValueError(f"its bands are {stored['bands']!r}")
+        if format.rgb and (len(format.rgb) != 3 or not set(format.rgb) <= set(bands)):
+            raise ValueError(f"its rgb is {stored['rgb']!r}")
+        if len(ranges) != {"set": len(bands), "image": 0}.get(format.scale) or not all(
+            -math.inf < low < high < math.inf for low, high in ranges
+        ):
+            raise ValueError(f"its scale is {format.scale!r} and its range {stored['range']!r}")
+        return format
+
+    def describe_bands(self) -> str:
+        if self.bands == tuple(range(1, self.measured + 1)):
+            return f"{self.measured} band{'s' * (self.measured > 1)}"
+        return f"bands {some(list(map(str, self.bands)), ' ', most=16)} of {self.measured}"
+
+    def __str__(self) -> str:
+        parts = [f"{self.describe_bands()} of {self.dtype}"]
+        if self.rgb and len(self.bands) > 1:
+            parts.append(f"RGB {' '.join(map(str, self.rgb))}")
+        if self.range:
+            ranges = self.range if len(set(self.range)) > 1 else self.range[:1]
+            parts.append("range " + some([f"{low:g} to {high:g}" for low, high in ranges]))
+        else:
+            parts.append("each image or volume scaled by itself")
+        return "; ".join(parts + ([] if self.nodata is None else [f"nodata {self.nodata:g}"]))
+
+
+@dataclass(frozen=True)
+class PixelChoices:
+    """What the user has said of the pixels. A survey of the images finds the rest."""
+
+    bands: tuple[int, ...] | None = None
+    rgb: tuple[int, int, int] | None = None
+    scale: Scale | None = None
+    range: Ranges | None = None
+    """One for all bands, or one for each that is kept."""
+    nodata: float | None = None
+
+
+def _as_lists(value: Any) -> Any:
+    return list(map(_as_lists, value)) if isinstance(value, tuple) else value
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value

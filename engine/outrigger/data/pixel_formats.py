@@ -1,0 +1,189 @@
+"""Settling the pixel format in which a model sees data. The model's own always comes first."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from outrigger.data.dataset import Dataset
+from outrigger_data.errors import UserError
+from outrigger_data.images import measurements
+from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.measurements import Measurement
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
+from outrigger_data.images.pixel_survey import IMAGES, survey
+from outrigger_data.images.scaling import Scaling
+from outrigger_data.shards.shard_sets import ShardSet
+
+log = logging.getLogger(__name__)
+
+FIRST_LOOK = 16
+"""If so many images of a set whose index does not say are 8-bit photos, it is not surveyed."""
+
+ModelPixels = PixelFormat | Scaling | None
+"""How a model saw its training data: as measured, from shards scaled to 8 bits, or as photos."""
+
+
+def for_evaluation(model: ModelPixels, first: Dataset, *others: Dataset) -> PixelFormat | None:
+    """Return the format for all these sets. A model that has none takes the first's."""
+    _check_scaled_alike(model, [one for data in (first, *others) for one in data.sets])
+    chosen = None
+    for data in (first, *others):
+        given = chosen or model
+        # Where the model has a range, it does not matter whether one range suits the data.
+        is_surveyed = given and not any(one.pixels for one in data.sets)
+        own = data_format(data, PixelChoices(scale="set" if is_surveyed else None))
+        if (taken := _models_own(given, own, data)) or not own:
+            chosen = taken or chosen
+        elif chosen:
+            raise UserError(
+                f"{first} has {chosen.describe_bands()}, and {data} has {own.describe_bands()}; "
+                "give sets from one instrument"
+            )
+        elif own.rgb_channels:
+            own = (is_surveyed and data_format(data, PixelChoices())) or own
+            chosen = own.keeping(own.rgb) if own.rgb and len(own.bands) > 1 else own
+        else:
+            raise unnamed_rgb(own, data, "shard or index it with")
+    return chosen
+
+
+def for_training(model: ModelPixels, data: Dataset, choices: PixelChoices) -> PixelFormat | None:
+    """Return a new run's format. An RGB model may get further bands, and flags change ranges."""
+    _check_scaled_alike(model, data.sets)
+    own = data_format(data, choices)
+    if not (taken := _models_own(model, own, data, warns=not (choices.range or choices.scale))):
+        return own
+    assert own
+    if taken.scale != own.scale and not (choices.scale or choices.range):
+        raise UserError(
+            f"the starting weights were trained with --scale {taken.scale}, and {data} calls for "
+            f"--scale {own.scale}; give one of the two"
+        )
+    if taken.is_rgb and len(own.bands) > len(set(taken.bands)):
+        chosen = replace(own, rgb=choices.rgb or taken.rgb)
+    else:
+        chosen = replace(own.keeping(taken.bands), rgb=choices.rgb or taken.rgb)
+    if chosen.range and taken.range and not choices.range:
+        kept = dict(zip(taken.bands, taken.range, strict=True))
+        ranges = zip(chosen.bands, chosen.range, strict=True)
+        chosen = replace(chosen, range=tuple(kept.get(band, found) for band, found in ranges))
+    return chosen if chosen.nodata is not None else replace(chosen, nodata=taken.nodata)
+
+
+def unnamed_rgb(format: PixelFormat, data: object, remedy: str) -> UserError:
+    example = "1 2 1" if len(format.bands) == 2 else "3 2 1"
+    return UserError(
+        f"the model takes RGB, and {data} has {format.describe_bands()}; {remedy} --rgb to say "
+        f"which are red, green and blue, as in --rgb {example}"
+    )
+
+
+def data_format(data: Dataset, choices: PixelChoices) -> PixelFormat | None:
+    """Return what the indexes and `choices` say, with a survey for the rest. None is photos."""
+    stored = {one.pixels: one.name for one in data.sets if one.pixels}
+    first = next(iter(stored), None)
+    for other, name in stored.items():
+        if first and (other.measured, other.bands) != (first.measured, first.bands):
+            raise UserError(
+                f"{stored[first]} has {first.describe_bands()}, and {name} has "
+                f"{other.describe_bands()}; give sets from one instrument"
+            )
+    if (
+        first
+        and len(stored) == 1
+        and choices == PixelChoices()
+        and all(s.pixels for s in data.sets)
+    ):
+        return first
+    if first:
+        scales, fills = ({getattr(one, name) for one in stored} for name in ("scale", "nodata"))
+        scale = choices.scale or (first.scale if len(scales) == 1 and not choices.range else None)
+        ranges = choices.range
+        if len({one.range for one in stored}) == 1 and not ranges and choices.nodata is None:
+            bands = [band for band in choices.bands or first.bands if band in first.bands]
+            ranges = first.keeping(tuple(bands)).range
+        nodata = first.nodata if choices.nodata is None and len(fills) == 1 else choices.nodata
+        choices = replace(choices, scale=scale, range=ranges, nodata=nodata)
+    elif all(one.is_8_bit for one in data.sets) or not any(_images(data, FIRST_LOOK)):
+        if choices.bands or choices.rgb:
+            raise UserError(f"{data} holds 8-bit photos; leave out --bands and --rgb")
+        if not choices.range:  # which says that the set has images of more bits, however few
+            return None
+    found = survey(_images(data, IMAGES), choices, first)
+    if found and not found.is_rgb and (photos := [s.name for s in data.sets if s.is_8_bit]):
+        raise UserError(
+            f"{photos[0]} holds RGB photos, and other sets of {data} have "
+            f"{found.describe_bands()}; train on one kind, or keep three bands with --bands"
+        )
+    return found or first or _rare_measurements(choices)
+
+
+def _rare_measurements(choices: PixelChoices) -> PixelFormat | None:
+    """The format of photos among which the survey met no image of more bits."""
+    ranges = choices.range and (choices.range * 3)[:3]
+    return PixelFormat(
+        3, (1, 2, 3), "uint16", (1, 2, 3), "set", ranges, choices.nodata, is_photos=True
+    )
+
+
+def _images(data: Dataset, count: int) -> Iterator[Measurement | None]:
+    """Yield images from all over the data, or from one shard where each is a whole download."""
+    span = len(data) if data.can_jump else data.shard_sizes[0]
+    positions = np.unique(np.linspace(0, span - 1, count).astype(int)).tolist()
+    data.fetch(positions)
+    for position in positions:
+        with suppress(UnreadableImage):  # the loader names it
+            yield measurements.decode(data.read_stored(position))
+
+
+def _models_own(
+    model: ModelPixels, own: PixelFormat | None, data: Dataset, warns: bool = True
+) -> PixelFormat | None:
+    """Return the model's format if the data is from its instrument. Raise if it cannot take it."""
+    if isinstance(model, Scaling):
+        model = own and _as_format(model, own)
+    if not model:
+        return None
+    if not own or own.measured != model.measured or not set(model.bands) <= set(own.bands):
+        if model.is_rgb:
+            return None
+        raise UserError(
+            f"the model takes {model.describe_bands()}, and {data} has "
+            f"{own.describe_bands() if own else '8-bit RGB photos'}; give it data with its bands"
+        )
+    pairs = [*zip(model.range or (), own.keeping(model.bands).range or (), strict=False)]
+    if warns and pairs and all(b <= c or d <= a for (a, b), (c, d) in pairs):
+        log.warning("%s (%s) lies outside the model's own range (%s)", data, own, model)
+    return model
+
+
+def _as_format(scaling: Scaling, own: PixelFormat) -> PixelFormat | None:
+    """A model that was trained on shards scaled to 8 bits has their bands and range."""
+    bands = scaling.bands or own.rgb or own.bands
+    if not scaling.range or len(bands) not in (1, 3) or not set(bands) <= set(own.bands):
+        return None
+    lows, highs = zip(*scaling.range, strict=True)
+    ranges = scaling.range if len(bands) == 3 else ((min(lows), max(highs)),)
+    rgb = (bands[0], bands[1], bands[2]) if len(bands) == 3 else None
+    return replace(own.keeping(bands), rgb=rgb, scale="set", range=ranges, nodata=scaling.nodata)
+
+
+def _check_scaled_alike(model: ModelPixels, sets: Sequence[ShardSet]) -> None:
+    """Shards that were scaled to 8 bits cannot be scaled again."""
+    scaled = [(one.name, one.scaling) for one in sets if one.scaling and one.scaling.range]
+    if isinstance(model, PixelFormat):
+        ranges = model.range and (model.range * 3)[:3] if model.is_rgb else None
+        model = Scaling(model.bands if model.measured > 3 else None, ranges or ((0, 0),) * 3)
+    first = ("the model", model) if model and model.range else next(iter(scaled), None)
+    for name, scaling in scaled:
+        assert first
+        usual = None, (1, 2, 3)
+        same_bands = scaling.bands == first[1].bands or {scaling.bands, first[1].bands} <= {*usual}
+        if scaling.range != first[1].range or not same_bands:
+            raise UserError(
+                f"{name} was scaled to 8 bits ({scaling}) otherwise than {first[0]} ({first[1]}); "
+                "shard its images again, which keeps their values"
+            )
