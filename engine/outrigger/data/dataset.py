@@ -4,9 +4,10 @@ import copy
 import hashlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from rich.filesize import decimal
@@ -27,6 +28,8 @@ from outrigger_data.storage.access import Access
 from outrigger_data.storage.data_patterns import describe
 from outrigger_data.storage.stores import Local
 from outrigger_data.thread_pool import Threads
+
+Result = TypeVar("Result")
 
 TABLE_BLOCK = 128
 """Rows of an offsets table that are read and kept together."""
@@ -104,7 +107,7 @@ class Dataset:
         self.steps_ahead = 0
         """How far ahead of a lane to fetch."""
         self.pixels: PixelFormat | None = None
-        self._is_settled = False
+        self.is_settled = False
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -118,7 +121,7 @@ class Dataset:
         Until then, each image of more than 8 bits is scaled by itself, as older runs have it.
         """
         settled = copy.copy(self)
-        settled.pixels, settled._is_settled = pixels, True
+        settled.pixels, settled.is_settled = pixels, True
         return settled
 
     def order(self, batch: int, seed: int) -> Order:
@@ -142,6 +145,10 @@ class Dataset:
         # Other tools' tars were checked as they were opened.
         own = [tar for tar in self.tars if not isinstance(tar.shard, ForeignShard)]
         self._ranks.map(check, own, "checking shards")
+
+    def on_one_rank(self, work: Callable[[], Result], stage: str) -> Result:
+        """Return rank 0's result on every rank, however long it takes. A collective."""
+        return self._ranks.map(lambda _: work(), [None], stage)[0]
 
     def check_cache(self, lanes: int, rows: int) -> None:
         """Raise unless the cache suits ranks that each read `rows` at once, in `lanes` places."""
@@ -223,7 +230,7 @@ class Dataset:
         return self._reader.read(_places(*self._locate(position))[0])
 
     def _in_format(self, position: int, data: bytes) -> bytes | np.ndarray:
-        if not self._is_settled or not (image := measurements.decode(data)):
+        if not self.is_settled or not (image := measurements.decode(data)):
             return data
         if not self.pixels:
             raise UnreadableImage("it is not an 8-bit photo, unlike the others; give it a --range")

@@ -1,4 +1,7 @@
-"""Settling the pixel format in which a model sees data. The model's own always comes first."""
+"""Settling the pixel format in which a model sees data. The model's own always comes first.
+
+On several ranks, each public function is a collective.
+"""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,6 +22,7 @@ from outrigger_data.shards.shard_sets import ShardSet
 
 log = logging.getLogger(__name__)
 
+SURVEYING = "surveying the images"
 FIRST_LOOK = 16
 """If so many images of a set whose index does not say are 8-bit photos, it is not surveyed."""
 
@@ -107,12 +111,14 @@ def data_format(data: Dataset, choices: PixelChoices) -> PixelFormat | None:
             ranges = first.keeping(tuple(bands)).range
         nodata = first.nodata if choices.nodata is None and len(fills) == 1 else choices.nodata
         choices = replace(choices, scale=scale, range=ranges, nodata=nodata)
-    elif all(one.is_8_bit for one in data.sets) or not any(_images(data, FIRST_LOOK)):
+    elif all(one.is_8_bit for one in data.sets) or data.on_one_rank(
+        lambda: not any(_images(data, FIRST_LOOK)), SURVEYING
+    ):
         if choices.bands or choices.rgb:
             raise UserError(f"{data} holds 8-bit photos; leave out --bands and --rgb")
         if not choices.range:  # which says that the set has images of more bits, however few
             return None
-    found = survey(_images(data, IMAGES), choices, first)
+    found = data.on_one_rank(lambda: survey(_images(data, IMAGES), choices, first), SURVEYING)
     if found and not found.is_rgb and (photos := [s.name for s in data.sets if s.is_8_bit]):
         raise UserError(
             f"{photos[0]} holds RGB photos, and other sets of {data} have "

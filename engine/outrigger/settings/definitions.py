@@ -49,6 +49,8 @@ class Settings(
     """What the starting weights say of the encoder's shape, beyond its name."""
     _class_names: list[str] = PrivateAttr(default_factory=list)
     _pixel_format: Any = None
+    _trained_on: Any = None
+    """How the starting weights saw their training data: their spec's `trained_on`."""
 
     method: str = setting("the pretraining method; without it, --pretrained chooses")
 
@@ -118,6 +120,7 @@ class Settings(
         except ValidationError as error:
             raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
         settings._given, settings._model_args = self._given, self._model_args
+        settings._trained_on = self._trained_on
         settings._chosen = {k: v for k, v in known.items() if k not in kept and used.get(k, v) == v}
         return settings
 

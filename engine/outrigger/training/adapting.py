@@ -67,6 +67,8 @@ def with_chosen_defaults(settings: Settings, checkpoint: Checkpoint | None = Non
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         is_named = settings.pretrained not in (None, "timm")
         weights = find_weights(str(settings.pretrained)) if is_named else None
+    settings = settings.model_copy()
+    settings._trained_on = weights.spec.trained_on if weights and weights.spec else None
     spec = EncoderSpec(settings.arch, settings.cropsize, model_args=settings._model_args)
     try:
         encoder = outline(spec)

@@ -19,6 +19,7 @@ from outrigger.runtime.zero.engine import Engine
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import declared, flag, former_values
 from outrigger.training.plugin_changes import SIGNATURES
+from outrigger.training.training_data import PIXEL_FORMAT
 from outrigger_data.errors import UserError, some
 from outrigger_data.shards.index import OFFSETS_VERSION
 from outrigger_data.shards.shard_sets import difference
@@ -39,6 +40,7 @@ def identify(method: Method[Any], data: Dataset) -> dict[str, Any]:
         **method.settings.mathematics(),
         **method.identity,
         **({"classes": method.settings.class_names} if method.supervision else {}),
+        **({PIXEL_FORMAT: data.pixels and data.pixels.to_dict()} if data.is_settled else {}),
         "data_fingerprint": data.fingerprint(),
         "order_version": sample_order.VERSION,
         "offsets_version": OFFSETS_VERSION,

@@ -42,7 +42,7 @@ from outrigger.training.plugin_changes import (
 )
 from outrigger.training.starting_networks import build_method, load_weights
 from outrigger.training.trainer import Trainer
-from outrigger.training.training_data import make_loader, open_data, with_classes
+from outrigger.training.training_data import fit_to_data, make_loader, open_data
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def train(settings: Settings) -> None:
         length = Length(total, order.steps_per_epoch)
         if not checkpoint:
             settings = with_fitted_warmup(settings, length)
-        settings = with_classes(_resolved(settings, placement), data)
+        settings, data = fit_to_data(_resolved(settings, placement), data, checkpoint)
         method = build_method(settings, placement.stage, resumes=checkpoint is not None)
         settings = method.settings
         views = with_settings(method.views(settings), settings)
@@ -189,7 +189,8 @@ def _check_rectangles(method: Method[Any], views: tuple[View, ...]) -> None:
     for name, network in networks(method).items():
         try:
             with trying_out(network):
-                network.embed(torch.zeros(1, height, width, 3, dtype=torch.uint8))
+                blank = torch.zeros(1, height, width, method.student.spec.channels)
+                network.embed(blank)
         except REFUSALS as error:
             raise UserError(
                 f"the {name} cannot take views of {height} × {width} px ({first_line(error)}); "

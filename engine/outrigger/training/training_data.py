@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from outrigger.checkpoint.format import Checkpoint
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
+from outrigger.data.pixel_formats import for_training
 from outrigger.data.view_settings import with_settings
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
@@ -12,7 +14,11 @@ from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.datasets import open_on_ranks
 from outrigger.settings.definitions import Settings
 from outrigger_data.errors import UserError
-from outrigger_data.shards.shard_sets import union, warn_of_mismatches
+from outrigger_data.images.pixel_format import PixelFormat
+from outrigger_data.shards.shard_sets import union
+
+PIXEL_FORMAT = "pixel_format"
+"""Its key in a checkpoint's identity."""
 
 SHARD_COMMANDS = {
     "images": "`outrigger shard folder`",
@@ -36,14 +42,29 @@ def open_data(settings: Settings) -> Dataset:
                 f"--data-repeats {repeat.times:g} takes none of the {samples:,} samples of "
                 f"{union(part).name}; raise it, or leave that set out"
             )
-    warn_of_mismatches(data.sets)
     return data
 
 
-def with_classes(settings: Settings, data: Dataset) -> Settings:
-    """Give a supervised method's settings the data's classes. Raises if it cannot learn there."""
+def fit_to_data(
+    settings: Settings, data: Dataset, checkpoint: Checkpoint | None = None
+) -> tuple[Settings, Dataset]:
+    """Settle the run's pixel format and classes, and return both with them. A collective."""
+    settings = settings.model_copy()
+    settings._class_names = _class_names(settings, data)
+    if not checkpoint:
+        pixels = for_training(settings._trained_on, data, settings.pixel_choices())
+    elif PIXEL_FORMAT in (identity := checkpoint.manifest["identity"]):
+        pixels = identity[PIXEL_FORMAT] and PixelFormat.from_dict(identity[PIXEL_FORMAT])
+    else:  # it began before runs had one, and keeps its pixels
+        return settings, data
+    settings._pixel_format = pixels
+    return settings, data.read_as(pixels)
+
+
+def _class_names(settings: Settings, data: Dataset) -> list[str]:
+    """Raises if the method is supervised and cannot learn from this data."""
     if not (supervision := METHODS[settings.method].supervision):
-        return settings
+        return []
     for one in data.sets:
         if not one.classes or (one.kind == "segmentation") != (supervision == "masks"):
             raise UserError(
@@ -52,9 +73,7 @@ def with_classes(settings: Settings, data: Dataset) -> Settings:
             )
     if supervision == "masks" and settings.augment:
         raise UserError("a mask cannot follow what --augment does to its image; leave that out")
-    settings = settings.model_copy()
-    settings._class_names = union(data.sets).classes
-    return settings
+    return union(data.sets).classes
 
 
 def make_loader(method: Method[Any], data: Dataset, layout: BatchLayout) -> Loader:

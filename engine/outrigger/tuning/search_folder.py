@@ -33,7 +33,7 @@ _BESIDE_THE_POINT = {
     *("output_dir", "resume", "epochs", "iters", "stop_after", "time_limit", "timeout"),
     *("save_every", "keep", "print_freq", "profile", "ds_config", "activation_checkpointing"),
     *("device", "scale_lr", "mean", "std", "report_to", "allow_change"),
-    *("teacher_mean", "teacher_std"),
+    *("teacher_mean", "teacher_std", "range", "range_from", "nodata"),
 }
 
 

@@ -31,7 +31,7 @@ from outrigger.runtime.layers.cpu_layers import use_cpu_layers
 from outrigger.runtime.layers.mixed_precision import cast, fuse_window_attention
 from outrigger.runtime.parallelize import checkpoint_blocks, join_views
 from outrigger.settings.definitions import Settings
-from outrigger.training.training_data import with_classes
+from outrigger.training.training_data import fit_to_data
 from outrigger.tuning.allocation_tracking import (
     LONG,
     STRETCH,
@@ -95,7 +95,7 @@ def view_shapes(method: Method[Any]) -> list[tuple[int, int]]:
 
 def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) -> Workload:
     """`synced` says whether BatchNorm joins several ranks."""
-    settings = _with_classes(settings)
+    settings = _with_its_data(settings)
     with torch.device("meta"):
         method = METHODS[settings.method].build(settings)
     student, teachers = method.student.train(), method.teachers.values()
@@ -142,16 +142,16 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
     )
 
 
-def _with_classes(settings: Settings) -> Settings:
-    if not METHODS[settings.method].supervision:
-        return settings
+def _with_its_data(settings: Settings) -> Settings:
+    """Without data at hand, the estimate is for RGB photos."""
     try:
         data = Dataset(settings.data, settings.access)
     except UserError as error:
-        raise UserError(
-            f"--method {settings.method} needs the classes of --data: {error}"
-        ) from None
-    return with_classes(settings, data)
+        if METHODS[settings.method].supervision:
+            need = f"--method {settings.method} needs the classes of --data"
+            raise UserError(f"{need}: {error}") from None
+        return settings
+    return fit_to_data(settings, data)[0]
 
 
 class _TracedStep:

@@ -30,7 +30,7 @@ from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.run_folder import STOP
 from outrigger.training.starting_networks import build_method
 from outrigger.training.trainer import Trainer
-from outrigger.training.training_data import make_loader, open_data, with_classes
+from outrigger.training.training_data import fit_to_data, make_loader, open_data
 from outrigger.tuning.shape_tracing import view_shapes
 from outrigger_data.errors import UserError
 
@@ -57,7 +57,8 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
     placement.config["fp16"]["initial_scale_power"] = 4
     workers = job.default_workers() if settings.workers is None else settings.workers
     data = None if generated else open_data(settings)
-    settings = settings if data is None else with_classes(settings, data)
+    if data is not None:
+        settings, data = fit_to_data(settings, data)
     method = build_method(settings, placement.stage, resumes=False)
     steps = range(WARM_UP_STEPS + MOST_STEPS)
 

@@ -39,7 +39,7 @@ def summarise(trainer: Trainer, data: Dataset, start: str, watch: EncoderWatch) 
         **({"chosen": _describe_chosen(settings)} if settings.chosen_defaults else {}),
         "data": f"{len(data):,} {data.kind}; shards: {len(data.shard_sizes):,}",
         **({"mix": _describe_mix(data)} if data.repeats or len(data.sets) > 1 else {}),
-        **({"scaling": str(scaling)} if (scaling := union(data.sets).scaling) else {}),
+        **({"pixels": str(pixels)} if (pixels := data.pixels or union(data.sets).scaling) else {}),
         "batch": f"{layout.effective} = {layout.per_rank} a rank × {layout.ranks} "
         f"× {layout.micro_batches} accumulated",
         "length": f"{length.steps:,} steps, {length.steps_per_epoch:,} an epoch",
