@@ -22,6 +22,7 @@ from outrigger.models.architectures import ALIASES
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.models.pretrained.teachers import load_teacher
+from outrigger.models.stems import RGB, with_input_channels
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import setting
 from outrigger.settings.method_bases import WarmupSettings
@@ -103,6 +104,7 @@ def register_encoder(name: str) -> Callable[[Make], Make]:
     """Decorate a class or function that takes no arguments, to make it `-a NAME`.
 
     Its module maps normalised images, `(batch, 3, H, W)`, to features, `(batch, width)`.
+    For data with other bands than RGB, its first convolution gets an input channel for each.
     It joins timm's registry, which is how `timm.create_model` can load its exports.
     """
     from timm import models
@@ -116,8 +118,12 @@ def register_encoder(name: str) -> Callable[[Make], Make]:
         def create(pretrained: bool = False, **options: Any) -> nn.Module:
             unused = ("num_classes", "global_pool", "in_chans")
             options["pretrained_cfg"] = options.get("pretrained_cfg") or {"num_classes": 0}
+
+            def build(**arguments: Any) -> nn.Module:
+                return with_input_channels(make(**arguments), options.get("in_chans", RGB))
+
             return models.build_model_with_cfg(
-                make, name, pretrained, kwargs_filter=unused, **options
+                build, name, pretrained, kwargs_filter=unused, **options
             )
 
         create.__name__ = name

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from outrigger.checkpoint.format import FORMAT, MANIFEST, VERSION, checksum
 from outrigger.models.encoders import build_encoder
 from outrigger.models.heads import batch_norm_mlp
 from outrigger.models.network import Network
+from outrigger_data.images.pixel_format import PixelFormat
 from support.paths import TESTS
 
 LAYOUTS = TESTS / "reference" / "checkpoint_layouts"
@@ -137,3 +139,18 @@ def assert_same_weights(module, other):
 def card_code(out):
     code = (out / "README.md").read_text().split("```python")[1].split("```")[0]
     return code.replace("THIS_FOLDER", str(out))
+
+
+def pixel_format(count=13, rgb=(4, 3, 2), **changes):
+    """Each band has a range, a mean and a std of its own."""
+    steps = range(count)
+    format = PixelFormat(
+        count,
+        tuple(n + 1 for n in steps),
+        "uint16",
+        rgb,
+        range=tuple((100.0 + n, 3000.0 + 50 * n) for n in steps),
+        mean=tuple(0.3 + n / 100 for n in steps),
+        std=tuple(0.1 + n / 100 for n in steps),
+    )
+    return replace(format, **changes)

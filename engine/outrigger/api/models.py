@@ -73,7 +73,7 @@ class ModelOverrides(SettingsGroup):
         "the input resolution (default: the model's own)", None, metavar="PX"
     )
     mean: Mean | None = setting(
-        "the mean that inputs are normalised by, from 0 to 1: one value, or R G B "
+        "the mean that inputs are normalised by, from 0 to 1: one value, or one for each channel "
         "(default: the model's own)",
         None,
         several="X",

@@ -77,10 +77,12 @@ def for_training(model: ModelPixels, data: Dataset, choices: PixelChoices) -> Pi
     return chosen if chosen.nodata is not None else replace(chosen, nodata=taken.nodata)
 
 
-def unnamed_rgb(format: PixelFormat, data: object, remedy: str) -> UserError:
+def unnamed_rgb(
+    format: PixelFormat, data: object, remedy: str, model: str = "the model"
+) -> UserError:
     example = "1 2 1" if len(format.bands) == 2 else "3 2 1"
     return UserError(
-        f"the model takes RGB, and {data} has {format.describe_bands()}; {remedy} --rgb to say "
+        f"{model} takes RGB, and {data} has {format.describe_bands()}; {remedy} --rgb to say "
         f"which are red, green and blue, as in --rgb {example}"
     )
 
@@ -150,7 +152,7 @@ def _models_own(
 ) -> PixelFormat | None:
     """Return the model's format if the data is from its instrument. Raise if it cannot take it."""
     if isinstance(model, Scaling):
-        model = own and _as_format(model, own)
+        model = own and as_format(model, own)
     if not model:
         return None
     if not own or own.measured != model.measured or not set(model.bands) <= set(own.bands):
@@ -166,7 +168,7 @@ def _models_own(
     return model
 
 
-def _as_format(scaling: Scaling, own: PixelFormat) -> PixelFormat | None:
+def as_format(scaling: Scaling, own: PixelFormat) -> PixelFormat | None:
     """A model that was trained on shards scaled to 8 bits has their bands and range."""
     bands = scaling.bands or own.rgb or own.bands
     if not scaling.range or len(bands) not in (1, 3) or not set(bands) <= set(own.bands):

@@ -36,16 +36,16 @@ def write(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> b
     """Return whether it takes other sizes too. Raises `ValueError` if its outputs are wrong."""
     module = _WithMap(encoder).eval() if maps else encoder.module
     side, step = encoder.spec.cropsize, patch_side(encoder.module)
-    own, other = noise(side, 3), noise(side + max(32, 2 * step), 1)[:, :, :side]
+    own, other = noise(3, side, 3), noise(3, side + max(32, 2 * step), 1)[:, :, :side]
     with suppress(*REFUSALS), _quietly():
         # Swin's windows follow from the size, and would take minutes to fail.
         if not any(hasattr(layer, "window_size") for layer in module.modules()):
             module(other)
-            _save(module, noise(side + 2 * step, 2)[:, :, : side + step], True, config, file)
+            _save(module, noise(3, side + 2 * step, 2)[:, :, : side + step], True, config, file)
             if _gives_the_same(module, file, own, other):
                 return True
     with _quietly():
-        _save(module, noise(side, 2), False, config, file)
+        _save(module, noise(3, side, 2), False, config, file)
     if not _gives_the_same(module, file, own):
         raise ValueError("onnxruntime gives other features")
     return False

@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import save_file
 
 from outrigger.models.encoders import Encoder
-from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS
+from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS, export_version
 
 
 def snapshot_config(encoder: Encoder) -> dict[str, Any]:
     """The run's recipe and verdict are left out, since the weights may change from here on."""
     provenance = {"source": "a module in Python", "teacher": encoder.is_teacher}
-    ours = {"version": 1, "format": "timm", "encoder": encoder.spec.to_dict()}
+    version = export_version(encoder.spec, "timm")
+    ours = {"version": version, "format": "timm", "encoder": encoder.spec.to_dict()}
     return {"architecture": encoder.spec.arch, "outrigger": ours | {"provenance": provenance}}
 
 

@@ -9,8 +9,9 @@ from torch import nn
 
 from outrigger.models.architectures import Call, classifier_name
 from outrigger.models.encoders import Encoder
-from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS
+from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_WEIGHTS, read_config
 from outrigger.models.pretrained.weight_files import OWN_KEY
+from outrigger.models.stems import RGB, stems, with_input_channels
 
 
 def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
@@ -27,7 +28,9 @@ def load(folder: Path, call: Call) -> tuple[nn.Module, list[str]]:
     import torchvision
 
     weights = folder / EXPORT_WEIGHTS["torchvision"]
+    channels = read_config(folder)["pretrained_cfg"]["input_size"][0]
     module = torchvision.models.get_model(call.name, **call.arguments)
+    widened = stems(with_input_channels(module, channels)) if channels != RGB else {}
     classifier = classifier_name(module)
     module.set_submodule(classifier, nn.Identity())
     module.load_state_dict(torch.load(weights))
@@ -36,6 +39,7 @@ def load(folder: Path, call: Call) -> tuple[nn.Module, list[str]]:
         "import torch, torchvision",
         "",
         f"model = torchvision.models.get_model({json.dumps(call.name)}{arguments})",
+        *[f'model.set_submodule("{name}", torch.nn.{stem})' for name, stem in widened.items()],
         f'model.set_submodule("{classifier}", torch.nn.Identity())',
         f'model.load_state_dict(torch.load("THIS_FOLDER/{weights.name}"))',
     ]

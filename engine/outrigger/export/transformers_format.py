@@ -17,6 +17,7 @@ from outrigger.models.architectures import Call
 from outrigger.models.encoders import REFUSALS, Encoder, same_features
 from outrigger.models.pretrained.sources import EXPORT_CONFIG
 from outrigger.models.pretrained.weight_pairing import copy_weights
+from outrigger.models.stems import RGB
 from outrigger.models.transformers_encoder import (
     TransformersEncoder,
     build_model,
@@ -45,6 +46,7 @@ def write(encoder: Encoder, config: dict[str, Any], folder: Path) -> None:
             resample=2,  # bilinear
             image_mean=list(inputs["mean"]),
             image_std=list(inputs["std"]),
+            do_convert_rgb=encoder.spec.channels == RGB,
         ).save_pretrained(folder)
 
 
@@ -53,12 +55,12 @@ def _in_its_own_class(encoder: Encoder) -> Any:
     if isinstance(encoder.module, TransformersEncoder):
         return encoder.module.model
     if stored := encoder.spec.transformers:
-        size = encoder.spec.cropsize
+        size, stored = encoder.spec.cropsize, stored | {"num_channels": encoder.spec.channels}
         with suppress(*REFUSALS):
             model = build_model(stored | {"image_size": size} if "image_size" in stored else stored)
             theirs = TransformersEncoder(model).eval()
-            copy_weights(_with_table_for(encoder.module, size), theirs, size)
-            if same_features(encoder.module, theirs, size):
+            copy_weights(_with_table_for(encoder.module, size), theirs, encoder.spec)
+            if same_features(encoder.module, theirs, encoder.spec):
                 return model
     return None
 

@@ -28,8 +28,8 @@ from outrigger.models.encoders import REFUSALS, Encoder, agree, first_line, nois
 from outrigger.models.pretrained import checkpoint_layouts
 from outrigger.models.pretrained.sources import (
     EXPORT_CONFIG,
-    EXPORT_VERSION,
     EXPORT_WEIGHTS,
+    export_version,
     find_weights,
     read_config,
 )
@@ -176,7 +176,7 @@ def _write(encoder: Encoder, call: Call, config: dict[str, Any], folder: Path) -
     """Write and check the files, and return the lines of Python that load them."""
     writer = FORMATS[config["outrigger"]["format"]]
     writer.write(encoder, config, folder)
-    expected = encoder.module(pixels := noise(encoder.spec.cropsize))
+    expected = encoder.module(pixels := noise(encoder.spec.channels, encoder.spec.cropsize))
     encoder.module.to("meta")  # so that memory holds one copy of the weights at a time
     reloaded, code = writer.load(folder, call)
     if not agree(expected, reloaded.eval()(pixels)):
@@ -269,7 +269,7 @@ def library_call(encoder: Encoder, format: str) -> Call:
 def input_config(spec: EncoderSpec) -> dict[str, Any]:
     """Return how to prepare an image, in the words of timm's `pretrained_cfg`."""
     return {
-        "input_size": [3, spec.cropsize, spec.cropsize],
+        "input_size": [spec.channels, spec.cropsize, spec.cropsize],
         "interpolation": "bilinear",
         "crop_pct": 0.875,
         "crop_mode": "center",
@@ -295,7 +295,7 @@ def describe(
         "model_args": call.arguments,
         "pretrained_cfg": inputs,
         "outrigger": {
-            "version": 1 if format in ("timm", "torchvision") else EXPORT_VERSION,
+            "version": export_version(spec, format),
             "format": format,
             "encoder": spec.to_dict(),
             "provenance": provenance,

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
@@ -16,10 +16,12 @@ from outrigger.methods.step import MicroBatch, Step
 from outrigger.methods.teachers import MAIN, Teacher, check_teachers
 from outrigger.models.blocks import freeze_blocks, freeze_statistics
 from outrigger.models.encoders import Encoder, build_encoder, freeze_stem
+from outrigger.models.input_bands import selection_for_frozen
 from outrigger.models.network import Network
 from outrigger.models.parameter_groups import ParameterGroup
 from outrigger.settings import definitions as shared
 from outrigger_data.errors import UserError
+from outrigger_data.images.pixel_format import PixelFormat
 
 S = TypeVar("S", bound=shared.Settings)
 
@@ -72,6 +74,7 @@ class Method(ABC, Generic[S]):
         self.teacher = teacher
         self._others = others
         check_teachers(student, self.teachers)
+        _give_pixel_format(self, settings.pixel_format)
         self.state: dict[str, Tensor] = {}
         """Tensors that are the same on every rank and go into checkpoints, such as a queue."""
         self.identity: dict[str, Any] = {}
@@ -104,7 +107,7 @@ class Method(ABC, Generic[S]):
         return math.nan
 
     def view_metrics(self, views: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Return figures to log by name, each a mean over the rows of this rank's uint8 views."""
+        """Return figures to log by name, each a mean over the rows of this rank's views."""
         return {}
 
     def network_inputs(self, micro: MicroBatch) -> tuple[Any, ...]:
@@ -139,12 +142,31 @@ def networks(method: Method[Any]) -> dict[str, Network]:
     return {"student": method.student} | {n: one.network for n, one in method.teachers.items()}
 
 
+def _give_pixel_format(method: Method[Any], pixels: PixelFormat | None) -> None:
+    """A frozen teacher sees the bands that it was trained on, whatever the student sees."""
+    for name, teacher in method.teachers.items():
+        if not teacher.is_ema:
+            network = teacher.network
+            network.select_bands(selection_for_frozen(network.spec, pixels, f"the {name}"))
+    # A plug-in's student may be a loaded model, which would not record the run's format.
+    for network in (method.student, *ema_teachers(method).values()) if pixels else ():
+        assert pixels
+        if network.spec.pixel_format != pixels:
+            if selection_for_frozen(network.spec, pixels, "the student"):
+                raise UserError(
+                    f"the student does not take the data's {pixels.describe_bands()}; build its "
+                    "encoder with student_encoder, or choose its bands with --bands"
+                )
+            network.spec = replace(network.spec, pixels=pixels.to_dict())
+
+
 def student_encoder(settings: shared.Settings, **options: Any) -> Encoder:
-    """Return the encoder that the settings describe.
+    """Return the encoder that the settings describe, with an input channel for each band.
 
     `options` go to `build_encoder`: `model_args` for timm, and `extra_sizes` of other views.
     """
     options.setdefault("drop_path", settings.drop_path)
+    options["pixels"] = settings.pixel_format
     options["model_args"] = settings._model_args | dict(options.get("model_args") or {})
     if width := settings.cropwidth:
         options["extra_sizes"] = (*options.get("extra_sizes", ()), width)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from outrigger.models.encoder_spec import STYLES, EncoderSpec
+from outrigger.models.stems import RGB, with_input_channels
 from outrigger.models.transformers_encoder import PREFIX, TransformersEncoder, build_model
 from outrigger_data.errors import UserError
 from outrigger_data.limits import LARGEST_CROP
@@ -84,7 +85,8 @@ def resolve(spec: EncoderSpec) -> Call:
     if spec.arch.startswith(PREFIX):
         if not spec.model_args or spec.output_stride in (8, 16):
             raise UserError(f"{spec.arch} is built as --pretrained describes it, and not dilated")
-        return Call("transformers", spec.arch.removeprefix(PREFIX), spec.model_args)
+        config = spec.model_args | {"num_channels": spec.channels}
+        return Call("transformers", spec.arch.removeprefix(PREFIX), config)
     if spec.arch in ALIASES or (":" not in spec.arch and timm.is_model(spec.arch)):
         return timm_call(spec)
     if match := DINOV2_VIT.fullmatch(spec.arch):
@@ -134,6 +136,8 @@ def timm_call(spec: EncoderSpec) -> Call:
         raise UserError(f"timm has no {name!r}; its weights for {base} are: {tags}") from error
     family = timm.models.model_entrypoint(base).__module__.rpartition(".")[2]
     arguments = spec.model_args | preset
+    if spec.channels != RGB:
+        arguments["in_chans"] = spec.channels
     if config is not None and config.fixed_input_size:
         # A ViT that resamples its position table has the table's size, whatever the crop's.
         if not (arguments.get("dynamic_img_size") and "img_size" in arguments):
@@ -195,7 +199,7 @@ def create(call: Call, spec: EncoderSpec) -> nn.Module:
     if call.library == "transformers":
         return TransformersEncoder(build_model(call.arguments))
     if call.library == "torchvision":
-        module = torchvision_model(call)
+        module = with_input_channels(torchvision_model(call), spec.channels)
         name = classifier_name(module)
         module.set_submodule(name, nn.Identity())
         if not STYLES[spec.style].classifier_dropout:  # timm leaves it out too
@@ -288,7 +292,7 @@ def widen_stem(resnet: Any, width: int) -> None:
     SwAV pads the image by 1 and then by 2 in the convolution, which is this padding of 3.
     """
     block = resnet.layer1[0]
-    resnet.conv1 = nn.Conv2d(3, width, 7, stride=2, padding=3, bias=False)
+    resnet.conv1 = nn.Conv2d(resnet.conv1.in_channels, width, 7, stride=2, padding=3, bias=False)
     resnet.bn1 = nn.BatchNorm2d(width)
     block.conv1 = nn.Conv2d(width, width, 1, bias=False)
     block.downsample[0] = nn.Conv2d(width, 4 * width, 1, bias=False)

@@ -21,7 +21,7 @@ _HEADS = ("avgpool", "classifier", "fc", "head", "heads")
 
 
 class Backbone:
-    """For any encoder. Pixels are normalised, `(batch, 3, H, W)`."""
+    """For any encoder. Pixels are normalised, `(batch, C, H, W)`."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
@@ -63,7 +63,8 @@ class Backbone:
 
     def map_width(self, spec: EncoderSpec) -> int:
         """Return the width of the feature map, or refuse an encoder that has none."""
-        blank = next(self.module.parameters()).new_zeros(1, spec.cropsize, spec.cropsize, 3)
+        size = spec.cropsize
+        blank = next(self.module.parameters()).new_zeros(1, size, size, spec.channels)
         try:
             with trying_out(self.module):
                 return self.pooled_and_map(blank.permute(0, 3, 1, 2))[1].shape[3]

@@ -1,7 +1,9 @@
 """The description of an encoder that checkpoints and exports store."""
 
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, Literal, Self
 
 from outrigger_data.errors import UserError
 from outrigger_data.images.pixel_format import PixelFormat
@@ -62,10 +64,46 @@ class EncoderSpec:
         return len(self.mean)
 
     @property
+    def pixel_format(self) -> PixelFormat | None:
+        return PixelFormat.from_dict(self.pixels) if self.pixels else None
+
+    @property
     def trained_on(self) -> PixelFormat | Scaling | None:
-        if self.pixels:
-            return PixelFormat.from_dict(self.pixels)
-        return Scaling.from_dict(self.scaling) if self.scaling else None
+        return self.pixel_format or (Scaling.from_dict(self.scaling) if self.scaling else None)
+
+    @property
+    def is_normalisation_known(self) -> bool:
+        return not any(map(math.isnan, (*self.mean, *self.std)))
+
+    def taking(self, pixels: PixelFormat | None) -> Self:
+        """Return it for this format. Bands other than RGB have the data's own mean and std."""
+        if not pixels:
+            return self
+        spec = replace(self, pixels=pixels.to_dict())
+        if pixels.is_rgb:
+            return spec
+        mean, std = pixels.mean or (0.5,) * pixels.channels, pixels.std or (0.25,) * pixels.channels
+        return replace(spec, mean=mean, std=std)
+
+    def with_channels(self, channels: int) -> Self:
+        """Return it for so many channels. A mean or std that does not suit them becomes NaN."""
+        mean, std = (
+            _spread(values, channels) or (math.nan,) * channels for values in (self.mean, self.std)
+        )
+        return replace(self, mean=mean, std=std)
+
+    def normalised_by(
+        self, mean: Sequence[float] | None, std: Sequence[float] | None, flag: str = "--"
+    ) -> Self:
+        """Return it with the user's values: one, or one for each channel. None keeps its own."""
+        given: dict[str, Any] = {}
+        for name, values in (("mean", mean), ("std", std)):
+            if values and not given.setdefault(name, _spread(values, self.channels)):
+                raise UserError(
+                    f"{flag}{name} has {len(values)} values, and the model has {self.channels} "
+                    "input channels; give one value, or one for each"
+                )
+        return replace(self, **given)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON gives them back, so that a stored copy compares equal.
@@ -89,3 +127,9 @@ class EncoderSpec:
             k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
         }
         return cls(**values)
+
+
+def _spread(values: Sequence[float], channels: int) -> tuple[float, ...] | None:
+    if len(set(values)) == 1:
+        return (values[0],) * channels
+    return tuple(values) if len(values) == channels else None

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from outrigger.models.architectures import create, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec, Style
+from outrigger.models.stems import RGB
 from outrigger_data.errors import UserError
+from outrigger_data.images.pixel_format import PixelFormat
 
 # The libraries refuse a size or an argument with any of these.
 REFUSALS = (AssertionError, IndexError, RuntimeError, TypeError, ValueError, ZeroDivisionError)
@@ -20,7 +22,7 @@ REFUSALS = (AssertionError, IndexError, RuntimeError, TypeError, ValueError, Zer
 
 @dataclass
 class Encoder:
-    module: nn.Module  # normalised (batch, 3, H, W) -> pooled (batch, width)
+    module: nn.Module  # normalised (batch, C, H, W) -> pooled (batch, width)
     spec: EncoderSpec
     width: int
     transformer: bool
@@ -39,6 +41,7 @@ def build_encoder(
     extra_sizes: Sequence[int] = (),
     drop_path: float | None = None,
     model_args: Mapping[str, Any] | None = None,
+    pixels: PixelFormat | None = None,
 ) -> Encoder:
     """Return a new encoder that takes `cropsize` and each of `extra_sizes`, in training mode."""
     spec = EncoderSpec(
@@ -49,7 +52,7 @@ def build_encoder(
         extra_sizes=tuple(extra_sizes),
         model_args=dict(model_args or {}),
     )
-    return encoder_from_spec(spec, drop_path)
+    return encoder_from_spec(spec.taking(pixels), drop_path)
 
 
 def encoder_from_spec(spec: EncoderSpec, drop_path: float | None = None) -> Encoder:
@@ -95,8 +98,8 @@ def trying_out(module: nn.Module) -> Iterator[None]:
             layer.training = training
 
 
-def noise(size: int, images: int = 1) -> Tensor:
-    return torch.randn(images, 3, size, size, generator=torch.Generator().manual_seed(0))
+def noise(channels: int, size: int, images: int = 1) -> Tensor:
+    return torch.randn(images, channels, size, size, generator=torch.Generator().manual_seed(0))
 
 
 def agree(one: Tensor, other: Tensor) -> bool:
@@ -105,9 +108,11 @@ def agree(one: Tensor, other: Tensor) -> bool:
 
 
 @torch.no_grad()
-def same_features(first: nn.Module, second: nn.Module, size: int) -> bool:
+def same_features(first: nn.Module, second: nn.Module, spec: EncoderSpec) -> bool:
     """Whether two encoders in eval mode agree on an image of noise."""
-    return shapes_only() or agree(first(noise(size)), second(noise(size)))
+    if shapes_only():
+        return True
+    return agree(*(module(noise(spec.channels, spec.cropsize)) for module in (first, second)))
 
 
 def first_line(error: Exception) -> str:
@@ -134,7 +139,7 @@ def check_whole_patches(module: nn.Module, spec: EncoderSpec) -> None:
 
 def trial_pass(module: nn.Module, spec: EncoderSpec, size: int) -> Tensor:
     """Return the features of one blank image, `(1, width)`, with a graph but no activations."""
-    pixels = torch.zeros(1, size, size, 3).permute(0, 3, 1, 2)
+    pixels = torch.zeros(1, size, size, spec.channels).permute(0, 3, 1, 2)
     discard = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: pixels)
     try:
         with torch.enable_grad(), discard:
@@ -146,8 +151,12 @@ def trial_pass(module: nn.Module, spec: EncoderSpec, size: int) -> Tensor:
             if size == spec.cropsize
             else f"use {spec.cropsize} px only, or an architecture that takes several sizes"
         )
+        images = f"{size} px images"
+        if spec.channels != RGB and size == spec.cropsize:
+            images += f" of {spec.channels} bands"
+            advice += "; if it takes only RGB, keep three bands with --bands"
         raise UserError(
-            f"{spec.arch} cannot take {size} px images ({first_line(error)}); {advice}"
+            f"{spec.arch} cannot take {images} ({first_line(error)}); {advice}"
         ) from error
     if not isinstance(features, Tensor) or features.ndim != 2:
         raise UserError(f"{spec.arch} gives no pooled features; choose another architecture")

@@ -1,7 +1,9 @@
-"""An encoder with its heads: from uint8 views to unit embeddings."""
+"""An encoder with its heads: from views to unit embeddings.
+
+A view is `(batch, H, W, C)` levels from 0 to 255: uint8 for photos, and fp32 for measured images.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -14,6 +16,7 @@ from outrigger.models.architectures import set_norm_epsilon
 from outrigger.models.backbone import Backbone
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
+from outrigger.models.input_bands import BandSelection
 from outrigger.models.vit import VitBackbone, is_vit
 
 
@@ -25,6 +28,8 @@ class Network(nn.Module):
 
     scale: Tensor
     shift: Tensor
+    _places: Tensor | None
+    _bounds: Tensor | None
 
     def __init__(
         self,
@@ -37,6 +42,7 @@ class Network(nn.Module):
         self.backbone = (VitBackbone if is_vit(self.encoder) else Backbone)(self.encoder)
         self.projector = nn.Identity() if projector is None else projector
         self.predictor = nn.Identity() if predictor is None else predictor
+        self._selection: BandSelection | None = None
         self.spec = encoder.spec
         self.backward_order = encoder.backward_order
         self.compute_dtype = torch.float32
@@ -52,14 +58,30 @@ class Network(nn.Module):
         """Weights from elsewhere bring their own normalisation with them."""
         self._spec = spec
         set_norm_epsilon(self.encoder, spec)
-        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
-        self.register_buffer("scale", 1 / (255 * std), persistent=False)
-        self.register_buffer("shift", -mean / std, persistent=False)
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (spec.mean, spec.std))
+        scale, shift, places, bounds = 1 / (255 * std), -mean / std, None, None
+        if selection := self._selection:
+            places = torch.tensor(selection.places)
+            if selection.ranges:
+                black, white = torch.tensor(selection.ranges).T[..., None, None]
+                bounds = torch.stack([shift, (1 - mean) / std])
+                scale = 1 / ((white - black) * std)
+                shift = shift - black * scale
+        buffers = {"scale": scale, "shift": shift, "_places": places, "_bounds": bounds}
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+
+    @property
+    def view_channels(self) -> int:
+        return self._selection.view_channels if self._selection else self.spec.channels
+
+    def select_bands(self, selection: BandSelection | None) -> None:
+        """Take views that have other bands, or other ranges, than the encoder's own."""
+        self._selection, self.spec = selection, self.spec
 
     def normalise_by(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
         """Change the normalisation of the inputs, here and in `spec`. None keeps a value."""
-        given: dict[str, Any] = {k: tuple(v) for k, v in (("mean", mean), ("std", std)) if v}
-        self.spec = replace(self.spec, **given)
+        self.spec = self.spec.normalised_by(mean, std)
 
     def blocks(self) -> list[nn.Module]:
         """Return the encoder's blocks and the heads: what is compiled, and what ZeRO-3 gathers."""
@@ -68,7 +90,7 @@ class Network(nn.Module):
         return list(dict.fromkeys(self.backbone.blocks() + stacks))
 
     def forward(self, views: Sequence[Tensor]) -> Any:
-        """Embed uint8 views, each `(batch, H, W, 3)`, as fp32 `(batch, views, dim)`.
+        """Embed views as fp32 `(batch, views, dim)`.
 
         Each view has its own BatchNorm statistics, whether or not it has its own pass.
         """
@@ -94,7 +116,7 @@ class Network(nn.Module):
             vars(norm)["views"] = views  # past nn.Module's slow __setattr__
 
     def embed(self, view: Tensor) -> Tensor:
-        """Embed one uint8 view, `(batch, H, W, 3)`, as fp32 `(batch, dim)`."""
+        """Embed one view as fp32 `(batch, dim)`."""
         return self.through_heads(self.features(view))
 
     def through_heads(self, features: Tensor) -> Tensor:
@@ -102,13 +124,17 @@ class Network(nn.Module):
         return F.normalize(self.predictor(self.projector(features)).float(), dim=1)
 
     def features(self, view: Tensor) -> Tensor:
-        """The encoder's pooled `(batch, width)` output for one uint8 view, in its own precision."""
+        """The encoder's pooled `(batch, width)` output for one view, in its own precision."""
         return self.backbone.pooled([self.normalised(view)])
 
     def normalised(self, view: Tensor) -> Tensor:
-        """From a uint8 view to the encoder's input, `(batch, 3, H, W)`."""
+        """From a view to the encoder's input, `(batch, channels, H, W)`."""
+        if self._places is not None:
+            view = view.index_select(3, self._places)
         # The permutation leaves the pixels channels-last, which convolutions run fastest on.
         pixels = torch.addcmul(self.shift, view.permute(0, 3, 1, 2), self.scale)
+        if self._bounds is not None:
+            pixels = pixels.clamp(self._bounds[0], self._bounds[1])
         return pixels.to(self.compute_dtype)
 
 

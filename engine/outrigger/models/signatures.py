@@ -15,6 +15,7 @@ from torch import Tensor
 
 from outrigger.models.architectures import base_name, create, resolve, shapes_only
 from outrigger.models.encoder_spec import EncoderSpec
+from outrigger.models.stems import RGB
 from outrigger_data.errors import UserError
 
 TOLERANCE = 1e-3
@@ -64,14 +65,15 @@ def is_plugin_encoder(arch: str) -> bool:
 
 
 @torch.no_grad()
-def encoder_signature(arch: str, cropsize: int) -> dict[str, Any] | None:
+def encoder_signature(arch: str, cropsize: int, channels: int = RGB) -> dict[str, Any] | None:
     """None for an architecture that is not a plug-in's."""
     if not is_plugin_encoder(arch):
         return None
+    spec, shape = EncoderSpec(arch, cropsize).with_channels(channels), (cropsize, cropsize)
     with torch.random.fork_rng(devices=[]):
-        module = create(resolve(spec := EncoderSpec(arch, cropsize)), spec).eval()
+        module = create(resolve(spec), spec).eval()
         module.load_state_dict(fixed_weights(module.state_dict()))
-        features = module(fixed_noise(3 * cropsize**2).view(1, 3, cropsize, cropsize))
+        features = module(fixed_noise(channels * cropsize**2).view(1, channels, *shape))
     return {"arch": arch, "cropsize": cropsize, "features": projected(features)}
 
 
@@ -79,7 +81,7 @@ def check_encoder(spec: EncoderSpec, source: object, remedy: str = "") -> None:
     """Raise if the plug-in's encoder no longer computes what it did when `source` was trained."""
     if not (stored := spec.signature) or stored["arch"] != spec.arch or shapes_only():
         return
-    now = encoder_signature(spec.arch, stored["cropsize"])
+    now = encoder_signature(spec.arch, stored["cropsize"], spec.channels)
     if now and differ(stored["features"], now["features"]):
         raise UserError(
             f"the plug-in's {spec.arch} computes other features than when {source} was trained; "

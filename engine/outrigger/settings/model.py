@@ -24,8 +24,8 @@ class ModelSettings(SettingsGroup):
     )
     output_stride: int | None = setting("dilate a ResNet to this stride: 8, 16 or 32", None)
     mean: Mean | None = setting(
-        "the mean that inputs are normalised by, from 0 to 1: one value, or R G B "
-        "(default: that of --pretrained, else ImageNet's)",
+        "the mean that inputs are normalised by, from 0 to 1: one value, or one for each channel "
+        "(default: that of --pretrained; else ImageNet's for RGB, and the data's for other bands)",
         None,
         several="X",
         former=None,

@@ -139,8 +139,11 @@ def _is_a_jitter(values: list[float]) -> list[float]:
 
 
 def _per_channel(values: list[float]) -> list[float]:
-    if len(values) not in (1, 3) or not 0 <= min(values) <= max(values) <= 1:
-        raise ValueError("it should be one or three numbers from 0 to 1; divide levels by 255")
+    """Equal values stand for any number of channels, and are saved as three."""
+    if not values or not all(0 <= value <= 1 for value in values):
+        raise ValueError(
+            "it should be one number from 0 to 1, or one for each channel; divide levels by 255"
+        )
     return values * 3 if len(values) == 1 else values
 
 

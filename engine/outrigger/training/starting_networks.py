@@ -59,7 +59,8 @@ def load_weights(method: Method[Any], checkpoint: Checkpoint | None, data: Datas
     student.spec = replace(student.spec, scaling=scaling.to_dict() if scaling else None)
     if collectives.rank() == 0:  # which writes the manifest
         spec = student.spec
-        student.spec = replace(spec, signature=encoder_signature(spec.arch, spec.cropsize))
+        signature = encoder_signature(spec.arch, spec.cropsize, spec.channels)
+        student.spec = replace(spec, signature=signature)
     return line
 
 

@@ -10,6 +10,7 @@ import torch
 from outrigger.models.architectures import base_name
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
+from outrigger.models.input_bands import channels_for_weights
 from outrigger.models.network import Network
 from outrigger.models.pretrained.checkpoint_layouts import part
 from outrigger.models.pretrained.sources import Weights, find_weights, timm_name
@@ -21,9 +22,12 @@ from outrigger.models.pretrained.state_dict_mapping import (
     put,
     restore,
     trained_as,
+    with_stem_channels,
 )
+from outrigger.models.pretrained.stem_weights import load_widened
 from outrigger.models.pretrained.vit_arguments import with_vit_arguments
 from outrigger.models.pretrained.weight_files import Tensors
+from outrigger.models.stems import stems
 from outrigger.models.transformers_encoder import PREFIX
 from outrigger.models.unfilled_weights import shared_copy
 from outrigger_data.errors import UserError
@@ -103,20 +107,43 @@ def load_pretrained(
     """Load `--pretrained` into a new student and its EMA teacher; return a line for the log.
 
     The source `timm` means timm's default weights for `arch`. The user's `mean` and `std` win
-    over the source's.
+    over the source's. The student's further bands start with no effect on its features.
     """
-    weights = _starting_weights(source, arch)
-    fill_encoder(student.encoder, arch, weights.result, weights.name)
+    weights, pixels = _starting_weights(source, arch), student.spec.pixel_format
+    own = with_stem_channels(weights.spec or EncoderSpec(arch, student.spec.cropsize), weights)
+    places = channels_for_weights(own, pixels, weights.name)
+    is_widened = places != (*range(student.spec.channels),)
+    if not is_widened:
+        fill_encoder(student.encoder, arch, weights.result, weights.name)
+    given = [_for_weights(values, places, student.spec.channels) for values in (mean, std)]
     # A bare file has no normalisation of its own for the flags to replace.
-    stored = trained_as(weights, arch, *((mean, std) if weights.layout else ()))
+    is_stated = not weights.layout and own.is_normalisation_known
+    stored = trained_as(weights, arch, *(() if is_stated else given))
     check_same_network(student.spec, stored, weights)
+    used = stored.normalised_by(*given)
+    spec = _with_normalisation_at(places, student.spec, used, mean, std)
 
+    def widen(network: Network, tensors: Tensors, name: str) -> None:
+        narrow = filled(spec.with_channels(used.channels), tensors, name).module
+        load_widened(narrow, used, network.encoder, spec, places, name)
+
+    notes = []
+    if is_widened:
+        assert pixels
+        _check_stem_learns(student, places)
+        widen(student, weights.result, weights.name)
+        bands = " ".join(str(pixels.bands[place]) for place in places)
+        notes.append(f"its input filters are on bands {bands}, and any others start at zero")
     loaded, fresh = _load_heads(student, weights.result)
-    notes = [f"left fresh: {', '.join(fresh)}"] if fresh else []
+    notes += [f"left fresh: {', '.join(fresh)}"] if fresh else []
     if teacher is not None:
         copy_student(student, teacher)
         if weights.teacher and not weights.teacher_is_result:
-            fill_encoder(teacher.encoder, arch, weights.teacher, f"the teacher in {weights.name}")
+            name = f"the teacher in {weights.name}"
+            if is_widened:
+                widen(teacher, weights.teacher, name)
+            else:
+                fill_encoder(teacher.encoder, arch, weights.teacher, name)
             _load_heads(
                 teacher, {k: t for k, t in weights.teacher.items() if k.startswith(tuple(loaded))}
             )
@@ -125,19 +152,58 @@ def load_pretrained(
             notes.append("the teacher is a copy of the student")
 
     if mean or std:
-        for name, given, own in (("mean", mean, stored.mean), ("std", std, stored.std)):
-            if not given:
-                notes.append(f"inputs use its {name} {own}")
-            elif tuple(given) != own:
-                notes.append(f"--{name} {tuple(given)} replaces its {own}")
+        for name, flag in (("mean", mean), ("std", std)):
+            before, now = getattr(stored, name), getattr(used, name)
+            if not flag:
+                notes.append(f"inputs use its {name} {before}")
+            elif now != before:
+                notes.append(f"--{name} {now} replaces its {before}")
     elif (stored.mean, stored.std) != (student.spec.mean, student.spec.std):
         notes.append(f"inputs use its mean {stored.mean} and std {stored.std}")
     for network in filter(None, (student, teacher)):
         network.spec = replace(network.spec, transformers=stored.transformers)
-        network.normalise_by(mean or stored.mean, std or stored.std)
+        network.normalise_by(spec.mean, spec.std)
     return "; ".join(
         [f"loaded {', '.join(['encoder', *loaded])} from {weights.name} ({weights.kind})", *notes]
     )
+
+
+def _for_weights(
+    values: Sequence[float] | None, places: Sequence[int], channels: int
+) -> Sequence[float] | None:
+    """`--mean` and `--std` are of the student's channels, or else of the weights' own."""
+    return [values[place] for place in places] if values and len(values) == channels else values
+
+
+def _with_normalisation_at(
+    places: Sequence[int],
+    spec: EncoderSpec,
+    weights: EncoderSpec,
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+) -> EncoderSpec:
+    """Return the student's `spec` with the weights' mean and std on their channels."""
+    chosen = []
+    for name, given in (("mean", mean), ("std", std)):
+        values = list(getattr(spec, name))
+        if given and (len(given) == spec.channels or len(set(given)) == 1):
+            chosen.append(given)
+            continue
+        for place, value in zip(places, getattr(weights, name), strict=True):
+            values[place] = value
+        chosen.append(values)
+    return spec.normalised_by(*chosen)
+
+
+def _check_stem_learns(student: Network, places: Sequence[int]) -> None:
+    pixels = student.spec.pixel_format
+    is_frozen = not all(stem.weight.requires_grad for stem in stems(student.encoder).values())
+    if pixels and is_frozen and (new := len(pixels.bands) - len(set(places))):
+        raise UserError(
+            f"the stem is frozen, so the {new} bands that the starting weights lack would never "
+            "be used; leave out --stop-grad-conv1 and --freeze-blocks, or keep only the weights' "
+            "own bands with --bands"
+        )
 
 
 def _starting_weights(source: str, arch: str) -> Weights:

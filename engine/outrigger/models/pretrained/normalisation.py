@@ -10,6 +10,7 @@ from outrigger.models.architectures import Call, resolve
 from outrigger.models.encoder_spec import IMAGENET_MEAN, IMAGENET_STD, EncoderSpec
 from outrigger.models.pretrained.checkpoint_layouts import PLAIN
 from outrigger.models.pretrained.sources import Weights
+from outrigger.models.stems import RGB
 from outrigger_data.errors import UserError, some
 
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
@@ -25,9 +26,16 @@ def with_normalisation(
     flag: str = "--",
 ) -> EncoderSpec:
     """The user's values win. If others are ambiguous, ask for the flags that start with `flag`."""
-    given: dict[str, Any] = {k: tuple(v) for k, v in (("mean", mean), ("std", std)) if v}
-    if weights.layout is None or "." in spec.arch:  # a config states them, or timm's tag does
-        return replace(spec, **given)
+    spec = spec.normalised_by(mean, std, flag)
+    if not spec.is_normalisation_known:
+        raise UserError(
+            f"{weights.name} does not say how its {spec.channels} input channels were normalised; "
+            f"add {flag}mean and {flag}std, as shares of each band's range"
+        )
+    # A config states them, or timm's tag does, or the user has.
+    if weights.layout is None or "." in spec.arch or spec.channels != RGB:
+        return spec
+    given: dict[str, Any] = {k: getattr(spec, k) for k, v in (("mean", mean), ("std", std)) if v}
     known, candidates = weights.stated | given, _candidates(spec, weights)
     for number, name in enumerate(("mean", "std")):
         values = {pair[number] for pair in candidates}

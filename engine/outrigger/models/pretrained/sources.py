@@ -28,8 +28,8 @@ from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
 from outrigger_data.storage.redaction import without_secrets
 
-EXPORT_VERSION = 2
-"""Which added the formats transformers and onnx. The others still state 1."""
+EXPORT_VERSION = 3
+"""An export states the first version that holds it; see `export_version`."""
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = {
     "timm": "model.safetensors",
@@ -173,11 +173,7 @@ def from_folder(path: Path, name: str) -> Weights:
     if ours["format"] == "onnx":
         raise UserError(f"{name} is an ONNX export, which cannot be read back; name its source")
     if "architecture" not in config:
-        weights = from_transformers(str(path), name)
-        assert weights.spec
-        spec = replace(weights.spec, scaling=ours["encoder"].get("scaling"))
-        spec = replace(spec, cropsize=ours["encoder"]["cropsize"])
-        return replace(weights, kind="export", spec=spec, provenance=ours["provenance"])
+        return replace(_as_exported(from_transformers(str(path), name), ours), kind="export")
     file = path / EXPORT_WEIGHTS[ours["format"]]
     return from_export(ours, read_file(file, str(file))[0], name)
 
@@ -186,6 +182,23 @@ def from_export(ours: dict[str, Any], tensors: Tensors, name: str) -> Weights:
     _check_version(ours, name)
     spec = EncoderSpec.from_dict(ours["encoder"])
     return Weights(name, "export", as_encoder(tensors), spec=spec, provenance=ours["provenance"])
+
+
+def _as_exported(weights: Weights, ours: dict[str, Any] | None) -> Weights:
+    """Add what the library that has read an export of ours does not know of it."""
+    if not ours:
+        return weights
+    _check_version(ours, weights.name)
+    assert weights.spec
+    kept = {key: ours["encoder"].get(key) for key in ("cropsize", "scaling", "pixels")}
+    return replace(weights, spec=replace(weights.spec, **kept), provenance=ours["provenance"])
+
+
+def export_version(spec: EncoderSpec, format: str) -> int:
+    """Version 2 added the formats transformers and onnx, and 3 the pixel format."""
+    if spec.pixels:
+        return 3
+    return 1 if format in ("timm", "torchvision") else 2
 
 
 def _check_version(ours: dict[str, Any], name: str) -> None:
@@ -218,9 +231,10 @@ def from_hub(repository: str, name: str) -> Weights:
     if place not in dinov2_hub_keys.REPOSITORIES:
         config = {} if place.startswith("timm/") else read_config(fetch(EXPORT_CONFIG).parent)
         if "model_type" in config and "architecture" not in config:
-            return from_transformers(place, name, revision or None)
-        provenance = config.get(OWN_KEY, {}).get("provenance", {})  # of an uploaded export
-        return replace(from_timm(f"hf-hub:{repository}", name), provenance=provenance)
+            weights = from_transformers(place, name, revision or None)
+        else:
+            weights = from_timm(f"hf-hub:{repository}", name)
+        return _as_exported(weights, config.get(OWN_KEY))
     config = {}
     with suppress(Unavailable):  # a cache that is used offline may hold the weights alone
         config = read_config(fetch(EXPORT_CONFIG).parent)
@@ -269,12 +283,14 @@ def from_timm(source: str, name: str) -> Weights:
     config, has_classifier = module.pretrained_cfg, bool(module.num_classes)
     module.reset_classifier(0)
     tag = f".{config['tag']}" if config.get("tag") and ":" not in source else ""
+    arguments = {k: v for k, v in module.pretrained_model_args.items() if k != "num_classes"}
+    channels = arguments.pop("in_chans", config["input_size"][0])
     spec = EncoderSpec(
         config["architecture"] + tag,
         config["input_size"][-1],
         tuple(config["mean"]),
         tuple(config["std"]),
-        model_args={k: v for k, v in module.pretrained_model_args.items() if k != "num_classes"},
-    )
+        model_args=arguments,
+    ).with_channels(channels)
     tensors = as_encoder(module.state_dict())
     return Weights(name, f"timm's {spec.arch}", tensors, spec=spec, has_classifier=has_classifier)

@@ -1,5 +1,6 @@
 """Putting weights into an encoder: all of them and the right ones, or an error."""
 
+import math
 import re
 import sys
 import warnings
@@ -10,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from outrigger.models.architectures import any_size_arguments, resolve
+from outrigger.models.architectures import any_size_arguments, outline, resolve
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, Encoder, encoder_from_spec, same_features
 from outrigger.models.pretrained import checkpoint_layouts, dino_keys
@@ -23,6 +24,7 @@ from outrigger.models.pretrained.vit_arguments import (
 )
 from outrigger.models.pretrained.weight_files import Tensors
 from outrigger.models.signatures import check_encoder
+from outrigger.models.stems import RGB, stems
 from outrigger_data.errors import UserError, some
 
 CLASSIFIER = re.compile(r"(fc|head|head\.fc|heads\.head|classifier(\.\d+)?)\.(weight|bias)")
@@ -100,7 +102,7 @@ def stored_spec(weights: Weights, arch: str | None) -> EncoderSpec:
     import timm
 
     if weights.spec and not (arch and weights.guessed):
-        return weights.spec
+        return with_stem_channels(weights.spec, weights)
     if arch is None:
         keys = some(list(checkpoint_layouts.part(weights.student, "encoder.")))
         raise UserError(
@@ -119,6 +121,19 @@ def stored_spec(weights: Weights, arch: str | None) -> EncoderSpec:
             spec = replace(spec, cropsize=config.input_size[-1])
         if "." in call.name:  # a tag names the weights, and so their normalisation
             spec = replace(spec, mean=tuple(config.mean), std=tuple(config.std))
+    return with_stem_channels(spec, weights)
+
+
+def with_stem_channels(spec: EncoderSpec, weights: Weights) -> EncoderSpec:
+    """A bare file of a multispectral ResNet, ViT or Swin shows its bands only in its stem."""
+    tensors = checkpoint_layouts.backbone_of(checkpoint_layouts.part(weights.student, "encoder."))
+    for name in ("conv1", "patch_embed.proj") if weights.layout else ():
+        weight = tensors.get(f"{name}.weight")
+        if weight is not None and weight.ndim == 4 and weight.shape[1] != RGB:
+            with suppress(*REFUSALS):  # building the encoder says why
+                if name in stems(outline(spec)):
+                    unknown = (math.nan,) * weight.shape[1]
+                    return replace(spec, mean=unknown, std=unknown)
     return spec
 
 
@@ -148,6 +163,7 @@ def check_same_network(spec: EncoderSpec, stored: EncoderSpec, weights: Weights)
 
     Heads, padding and activations leave no trace in a state dict, so both models are run.
     """
+    spec = spec.with_channels(stored.channels)
     theirs = replace(spec, arch=stored.arch, model_args=stored.model_args, style=stored.style)
     spec, theirs = (replace(one, transformers=stored.transformers) for one in (spec, theirs))
     base = spec.arch.partition(".")[0]
@@ -167,7 +183,7 @@ def check_same_network(spec: EncoderSpec, stored: EncoderSpec, weights: Weights)
         if all(spec.model_args.get(name) == theirs.model_args.get(name) for name in names):
             return
     modules = [filled(one, weights.student, weights.name).module for one in (spec, theirs)]
-    if not same_features(modules[0], modules[1], spec.cropsize):
+    if not same_features(modules[0], modules[1], spec):
         how = f" built with {stored.model_args}" if stored.model_args else ""
         raise UserError(
             f"{weights.name} holds a {stored.arch}{how}; {spec.arch} has the same keys but "

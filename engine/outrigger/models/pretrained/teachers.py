@@ -1,6 +1,7 @@
 """A frozen teacher to distil, from any source of weights."""
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -116,7 +117,7 @@ def resize_to_whole_patches(patch: int, pixels: Tensor) -> Tensor:
 
 
 def _resized(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Resize an encoder's `(batch, 3, H, W)` input, in fp32 whatever its precision."""
+    """Resize an encoder's `(batch, C, H, W)` input, in fp32 whatever its precision."""
     if pixels.shape[2:] == shape:
         return pixels
     return F.interpolate(pixels.float(), shape, mode="bilinear", antialias=True).to(pixels.dtype)
@@ -163,6 +164,8 @@ def load_projector(weights: Weights, width: int) -> tuple[nn.Module | None, int]
 
 def fingerprint(network: Network) -> str:
     digest = hashlib.sha256(repr((network.spec.mean, network.spec.std)).encode())
+    if pixels := network.spec.pixels:
+        digest.update(json.dumps(pixels, sort_keys=True).encode())
     for key, tensor in sorted(learned(network.state_dict()).items()):
         digest.update(key.encode())
         digest.update(tensor.contiguous().numpy().tobytes())

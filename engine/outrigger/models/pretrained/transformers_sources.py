@@ -69,8 +69,8 @@ def read_transformers(place: str, name: str, revision: str | None) -> tuple[Enco
         try:
             if spec.transformers:
                 ours = encoder_from_spec(spec).module.eval()  # type: ignore[assignment]
-                copy_weights(theirs, ours, spec.cropsize)
-            if not same_features(theirs, ours, spec.cropsize):
+                copy_weights(theirs, ours, spec)
+            if not same_features(theirs, ours, spec):
                 raise ValueError("it gives other features when it is run again")
         except (*REFUSALS, AttributeError) as error:
             raise UserError(
@@ -93,20 +93,22 @@ def _inputs(transformers: Any, place: str, how: dict[str, Any], config: Any) -> 
 
 def _spec(config: Any, inputs: dict[str, Any], name: str) -> EncoderSpec:
     stored = network_config(config.to_dict())
-    if stored.get("num_channels") != 3:
-        raise UserError(f"{name} ({config.model_type}) is not an encoder of RGB images")
+    if not (channels := stored.get("num_channels")):
+        raise UserError(f"{name} ({config.model_type}) is not an encoder of images")
     mean, std = inputs.get("image_mean") or IMAGENET_MEAN, inputs.get("image_std") or IMAGENET_STD
     if not inputs.get("do_normalize", True):
         mean, std = 0.0, 1.0
     top = 255 * inputs.get("rescale_factor", 1 / 255) if inputs.get("do_rescale", True) else 255
     top = round(top, 6)  # what white is, when it is normalised
     mean, std = (
-        tuple(x / top for x in (one if isinstance(one, list | tuple) else [one] * 3))
+        tuple(x / top for x in (one if isinstance(one, list | tuple) else [one]))
         for one in (mean, std)
     )
     size = stored.get("image_size") or (inputs.get("size") or {}).get("shortest_edge") or 224
     twin = timm_twin(stored) if isinstance(size, int) else None
     size = size if isinstance(size, int) else size[0]
     if twin is None:
-        return EncoderSpec(PREFIX + config.model_type, size, mean, std, model_args=stored)
-    return EncoderSpec(twin[0], size, mean, std, model_args=twin[1], transformers=stored)
+        spec = EncoderSpec(PREFIX + config.model_type, size, mean, std, model_args=stored)
+    else:
+        spec = EncoderSpec(twin[0], size, mean, std, model_args=twin[1], transformers=stored)
+    return spec.with_channels(channels)

@@ -11,15 +11,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from outrigger.models.encoder_spec import EncoderSpec
+
 _KINDS = {"linear": nn.Linear, "conv": nn.Conv2d, "norm": nn.LayerNorm | nn.BatchNorm2d}
 _TOKEN = re.compile(r"cls_token|class_embedding|reg_token|register_tokens")
 _PROJECTION = re.compile(r"(.*)\.(?:([qkv])_proj|(q)uery|(k)ey|(v)alue)")
 
 
 @torch.no_grad()
-def copy_weights(source: nn.Module, target: nn.Module, size: int) -> None:
-    """Both are in eval mode, and take `size` px. Raises `ValueError` if they do not pair up."""
-    theirs, ours = _streams(source, size), _streams(target, size)
+def copy_weights(source: nn.Module, target: nn.Module, spec: EncoderSpec) -> None:
+    """Both are in eval mode, and take `spec`'s input. Raises `ValueError` unless they pair up."""
+    blank = torch.zeros(1, spec.channels, spec.cropsize, spec.cropsize)
+    theirs, ours = _streams(source, blank), _streams(target, blank)
     for kind in theirs.keys() | ours.keys():
         have, need = (sum(map(Tensor.numel, streams[kind])) for streams in (theirs, ours))
         if have != need:
@@ -32,9 +35,9 @@ def copy_weights(source: nn.Module, target: nn.Module, size: int) -> None:
             rest = rest[tensor.numel() :]
 
 
-def _streams(module: nn.Module, size: int) -> dict[str, list[Tensor]]:
+def _streams(module: nn.Module, blank: Tensor) -> dict[str, list[Tensor]]:
     streams: dict[str, list[Tensor]] = defaultdict(list)
-    for layer in _in_running_order(module, size):
+    for layer in _in_running_order(module, blank):
         if isinstance(layer, nn.MultiheadAttention):
             streams["linear weight"] += [layer.in_proj_weight, layer.out_proj.weight]
             streams["linear bias"] += [layer.in_proj_bias, layer.out_proj.bias]
@@ -47,12 +50,12 @@ def _streams(module: nn.Module, size: int) -> dict[str, list[Tensor]]:
     return streams
 
 
-def _in_running_order(module: nn.Module, size: int) -> list[nn.Module]:
+def _in_running_order(module: nn.Module, blank: Tensor) -> list[nn.Module]:
     """Query, key and value count as run in that order."""
     names, ran = {layer: name for name, layer in module.named_modules()}, dict[nn.Module, None]()
     hooks = [layer.register_forward_pre_hook(lambda one, _: ran.setdefault(one)) for layer in names]
     try:
-        module(torch.zeros(1, 3, size, size))
+        module(blank)
     finally:
         for hook in hooks:
             hook.remove()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, graph_nodes, noise
 from outrigger.models.network import Network
 from outrigger.runtime.distributed import collectives
@@ -15,7 +16,7 @@ from outrigger.runtime.distributed import collectives
 def fold_norms(network: Network) -> None:
     """It saves a pass over every activation. The network is in eval mode, in fp32. A collective."""
     encoder = network.encoder
-    pairs = _foldable(encoder, network.spec.cropsize) if collectives.rank() == 0 else []
+    pairs = _foldable(encoder, network.spec) if collectives.rank() == 0 else []
     for conv_name, norm_name in collectives.from_first_rank(pairs):
         conv: Any = encoder.get_submodule(conv_name)
         norm: Any = encoder.get_submodule(norm_name)
@@ -31,7 +32,7 @@ def fold_norms(network: Network) -> None:
         encoder.set_submodule(norm_name, nn.Sequential(*norm.children()))  # timm's activation
 
 
-def _foldable(encoder: nn.Module, size: int) -> list[tuple[str, str]]:
+def _foldable(encoder: nn.Module, spec: EncoderSpec) -> list[tuple[str, str]]:
     """Return each convolution that runs once and whose output only one norm reads, with that."""
     from timm.layers import BatchNormAct2d, Conv2dSame
 
@@ -53,7 +54,7 @@ def _foldable(encoder: nn.Module, size: int) -> list[tuple[str, str]]:
 
     hooks = [conv.register_forward_hook(note) for conv in convs]
     hooks += [norm.register_forward_pre_hook(note) for norm in norms]
-    pixels = noise(size).requires_grad_()
+    pixels = noise(spec.channels, spec.cropsize).requires_grad_()
     try:
         with (
             torch.enable_grad(),

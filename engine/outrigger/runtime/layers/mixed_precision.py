@@ -157,7 +157,7 @@ def _cast_buffers(network: Network, dtype: torch.dtype) -> None:
 
 def _runs(network: Network) -> bool:
     was_training, size = network.training, network.spec.cropsize
-    blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=network.scale.device)
+    blank = torch.zeros(1, size, size, network.view_channels, device=network.scale.device)
     try:
         with torch.no_grad():
             network.eval().embed(blank)
