@@ -22,6 +22,8 @@ LARGEST_WHOLE_SCENE = 250_000_000
 """Pixels of a 16-bit PNG or JPEG 2000 file under `--tile`. Unlike a TIFF, it is decoded whole."""
 LARGEST_VOLUME = 4 << 30
 """Of a DICOM series, NIfTI file, array or TIFF stack, once decoded. A worker holds it whole."""
+MOST_BANDS = 4096
+"""Of one image. Hyperspectral sensors have a few hundred."""
 LARGEST_JSON_FIELD = 64 << 20
 LARGEST_EXTENDED_HEADER = 1 << 20
 LONGEST_MEMBER_NAME = 4096

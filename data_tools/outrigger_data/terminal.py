@@ -104,6 +104,8 @@ def print_dataset(index: Index | ShardSet, more: Iterable[tuple[str, str]] = ())
         table.add_row("classes", f"{len(index.classes):,}: {escaped(names)}")
     if index.scaling:
         table.add_row("scaling", str(index.scaling))
+    if index.pixels:
+        table.add_row("pixels", escaped(str(index.pixels)))
     for name, value in more:
         table.add_row(name, escaped(value))
     console = plain_console()

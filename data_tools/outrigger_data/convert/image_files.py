@@ -3,27 +3,36 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
 from PIL import Image
 
-from outrigger_data.images import decoding
-from outrigger_data.images.photos import LOSSY, Photo, read_photo
-from outrigger_data.images.scaling import Scaling, UnclearBands
+from outrigger_data.images import decoding, measurements
+from outrigger_data.images.measurements import Measurement
+from outrigger_data.images.photos import LOSSY, Photo
+from outrigger_data.images.pixel_format import PixelFormat, with_nan
+from outrigger_data.images.source_images import OtherBands, Picture, Reading, read_picture
+from outrigger_data.limits import LARGEST_IMAGE
 from outrigger_data.progress import Skip
 
+TIFF_SUFFIXES = frozenset(
+    {".tif", ".tiff", ".btf", ".tf8", ".gtiff", ".geotiff", ".svs", ".ndpi", ".qptiff"}
+)
 # HEIC and JPEG XL cannot be read, but they are images: they are listed as skipped, not passed over.
 SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp"}
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp"}
     | {".gif", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".avif", ".heic", ".heif", ".jxl"}
-    | {".btf", ".tf8", ".gtiff", ".geotiff", ".svs", ".ndpi", ".qptiff"}  # all of them TIFF
+    | TIFF_SUFFIXES
 )
 # Thumbnails and metadata that macOS archives and Synology servers leave among the photos.
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 JPEG_QUALITY = 95
-UNCLEAR_BANDS = "unclear bands"
+OTHER_BANDS = "other bands"
+MEASURED = "images stored losslessly as "
+CLIPPED = "images that the range leaves nearly all black or white; see --range and --nodata"
 
 Content = Path | bytes | Callable[[], bytes]
 """An image's file, or a way for a worker to get it."""
@@ -34,12 +43,39 @@ class Preparation:
     """What is done to each image on its way into a shard."""
 
     resize: int | None = None
-    scaling: Scaling = field(default_factory=Scaling)
+    reading: Reading = field(default_factory=Reading)
+    format: PixelFormat | None = None
+    """None for a set of photos, even if a few measured images are among them."""
+
+    @property
+    def nodata(self) -> float | None:
+        return (self.format or self.reading.choices).nodata
+
+    @property
+    def has_range(self) -> bool:
+        return bool(self.format and self.format.range)
+
+    def levels(self, image: Measurement) -> np.ndarray:
+        """Return it as training would show it, or else scaled by itself."""
+        count, dtype = image.values.shape[2], image.values.dtype.name
+        own = PixelFormat(count, (*range(1, count + 1),), dtype, scale="image", nodata=self.nodata)
+        format = self.format or own
+        return format.levels(image, format.bands)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """An input's image, for the survey of pixels and the search for copies."""
+
+    content: Content
+    is_scene: bool = False
+    """Whether it will be tiled. Its empty parts are then no part of the data set."""
 
 
 class Stored(NamedTuple):
     data: bytes
     extension: str
+    remarks: tuple[str, ...]
 
 
 def is_image_name(name: str) -> bool:
@@ -51,8 +87,8 @@ def is_image_name(name: str) -> bool:
 def skip_if_unreadable(source: str, what: str = "image") -> Iterator[None]:
     try:
         yield
-    except UnclearBands as error:
-        raise Skip(source, UNCLEAR_BANDS, str(error)) from None
+    except OtherBands as error:
+        raise Skip(source, OTHER_BANDS, str(error)) from None
     except decoding.UnreadableImage as error:
         raise Skip(source, f"unreadable {what}", str(error)) from None
     except FileNotFoundError:
@@ -74,21 +110,57 @@ def read_file(content: Content) -> bytes:
         return stream.read()
 
 
-def open_photo(content: Content, source: str, scaling: Scaling) -> Photo:
+def open_picture(content: Content, source: str, preparation: Preparation) -> Picture:
     """The image is decoded in full, to prove that training can."""
     with skip_if_unreadable(source), open_file(content) as stream:
-        return read_photo(stream, scaling)
+        return read_picture(stream, preparation.reading)
 
 
-def for_shard(photo: Photo, resize: int | None) -> Stored:
-    """An ordinary image keeps its bytes, unless it shrinks."""
-    image, size = photo.image, shrunk_size(photo.image.size, resize)
-    if size != image.size:
-        image = image.resize(size, Image.Resampling.LANCZOS)
-    elif photo.data is not None:
-        return Stored(photo.data, photo.extension)
-    extension = "jpg" if photo.extension in LOSSY else "png"
-    return Stored(encode(image, extension), extension)
+def for_shard(picture: Picture, preparation: Preparation, source: str) -> Stored:
+    """An ordinary image keeps its bytes, unless it shrinks. A measured one keeps its values."""
+    picture = shrunk(picture, preparation)
+    if isinstance(picture, Photo):
+        if picture.data is not None:
+            return Stored(picture.data, picture.extension, picture.remarks)
+        extension = "jpg" if picture.extension in LOSSY else "png"
+        return Stored(encode(picture.image, extension), extension, picture.remarks)
+    image, remarks = picture.image, (*picture.remarks, MEASURED + picture.image.values.dtype.name)
+    if len(data := picture.data or measurements.encode(image)) > LARGEST_IMAGE:
+        detail = f"it is over the limit of {LARGEST_IMAGE >> 30} GiB; cut it with --tile"
+        raise Skip(source, "unreadable image", detail)
+    if preparation.has_range:
+        levels = preparation.levels(replace(image, values=image.values[::4, ::4]))
+        remarks += (CLIPPED,) * bool((np.abs(levels - 127.5) > 127).mean() > 0.99)
+    return Stored(data, measurements.EXTENSION, remarks)
+
+
+def shrunk(picture: Picture, preparation: Preparation) -> Picture:
+    if (size := shrunk_size(picture.size, preparation.resize)) == picture.size:
+        return picture
+    if isinstance(picture, Photo):
+        return replace(
+            picture, image=picture.image.resize(size, Image.Resampling.LANCZOS), data=None
+        )
+    return replace(picture, image=_averaged(picture.image, size, preparation.nodata), data=None)
+
+
+def _averaged(image: Measurement, size: tuple[int, int], nodata: float | None) -> Measurement:
+    """Each pixel is the mean of the values that it covers, or nodata if most of them are."""
+    import cv2  # slow to import, seldom needed
+
+    out = np.empty((size[1], size[0], image.values.shape[2]), image.values.dtype)
+    missing = np.isnan(with_nan(image, nodata))
+    for band in range(out.shape[2]):
+        values, gaps = image.values[..., band], missing[..., band]
+        total, share = (
+            cv2.resize(plane.astype(float), size, interpolation=cv2.INTER_AREA)
+            for plane in (np.where(gaps, 0, values), ~gaps)
+        )
+        mean = total / np.maximum(share, 0.5)
+        out[..., band] = mean if out.dtype.kind == "f" else np.rint(mean)
+        if gaps.any():
+            out[share < 0.5, band] = values[gaps][0]
+    return replace(image, values=out)
 
 
 def shrunk_size(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:

@@ -23,7 +23,7 @@ from outrigger_data.errors import UserError
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
 from outrigger_data.images.label_maps import COLOUR, count_values, format_value, read_label_map
-from outrigger_data.images.photos import stored_size
+from outrigger_data.images.source_images import stored_size
 from outrigger_data.limits import MOST_MASK_CLASSES
 from outrigger_data.progress import Skip
 

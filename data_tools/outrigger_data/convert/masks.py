@@ -6,7 +6,7 @@ photo are spread over the whole set with nothing kept on disk in between.
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Unpack
@@ -16,21 +16,23 @@ from PIL import Image
 
 from outrigger_data.convert.image_files import (
     Preparation,
+    Probe,
     encode,
     for_shard,
-    open_photo,
+    open_picture,
+    shrunk,
     shrunk_size,
 )
 from outrigger_data.convert.mask_survey import MaskSource, Survey, read_mask, survey
 from outrigger_data.convert.mask_values import Mask, background_of, nodata_of, usual_void
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
-from outrigger_data.convert.range_survey import Probe
 from outrigger_data.convert.segmentation_layouts import Layout
 from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
 from outrigger_data.images.label_maps import format_value
+from outrigger_data.images.source_images import Measured, masked
 from outrigger_data.images.stored_masks import encode_region
 from outrigger_data.progress import Skip
 from outrigger_data.shards.writer import Sample
@@ -81,6 +83,7 @@ def shard_masks(
     inputs = Inputs(
         regions.__getitem__, len(regions), lambda r: Probe(root / r.mask.photo), groups=scenes
     )
+    compact |= job.preparation(inputs).format is not None  # a measurement has no black to cut with
     kind = "compact-pairs" if compact else "pairs"
     return job.write(partial(_cut, root, compact), inputs, kind=kind)
 
@@ -114,7 +117,7 @@ def _large_regions(
 
 def _cut(root: Path, compact: bool, preparation: Preparation, region: _Region) -> Sample:
     mask = region.mask
-    photo = open_photo(root / mask.photo, mask.photo, preparation.scaling)
+    photo = open_picture(root / mask.photo, mask.photo, preparation)
     values, own_turn = read_mask(root, mask)
     inside = Image.fromarray(np.logical_or.reduce([values == value for value in region.values]))
     inside = decoding.turn(inside, photo.turn if region.turn_mask else own_turn)
@@ -124,9 +127,18 @@ def _cut(root: Path, compact: bool, preparation: Preparation, region: _Region) -
     size = shrunk_size(inside.size, preparation.resize)
     inside = inside.resize(size, Image.Resampling.NEAREST)
     if compact:
-        data, extension = for_shard(photo, preparation.resize)
+        data, extension, remarks = for_shard(photo, preparation, name)
         stored = data, encode_region(inside)
-        return Sample(stored, (extension, "png"), None, printable(name), photo.remarks)
+        return Sample(stored, (extension, "png"), None, printable(name), remarks)
+    if isinstance(photo, Measured):  # one among photos, whose black is nodata
+        small, region_of = shrunk(photo, preparation), np.asarray(inside)
+        assert isinstance(small, Measured)
+        cuts = (masked(small.image, gone, preparation.nodata) for gone in (~region_of, region_of))
+        anchor, rest = (
+            for_shard(replace(small, image=cut, data=None), preparation, name) for cut in cuts
+        )
+        extensions = anchor.extension, rest.extension
+        return Sample((anchor.data, rest.data), extensions, None, printable(name), rest.remarks)
     image = photo.image.convert("RGB").resize(size, Image.Resampling.LANCZOS)
     black = Image.new("RGB", size)
     sides = Image.composite(image, black, inside), Image.composite(black, image, inside)

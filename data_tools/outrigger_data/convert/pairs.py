@@ -5,9 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-from outrigger_data.convert.image_files import Preparation, for_shard, is_image_name, open_photo
+from outrigger_data.convert.image_files import (
+    Preparation,
+    Probe,
+    for_shard,
+    is_image_name,
+    open_picture,
+)
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
-from outrigger_data.convert.range_survey import Probe
 from outrigger_data.convert.text_tables import listed_path, read_rows
 from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError, some
@@ -95,10 +100,11 @@ def _image_paths(cells: list[str]) -> list[str]:
 
 
 def _read_pair(root: Path, preparation: Preparation, pair: tuple[str, str]) -> Sample:
-    photos = [open_photo(root / path, path, preparation.scaling) for path in pair]
-    sizes = [photo.image.size for photo in photos]
+    photos = [open_picture(root / path, path, preparation) for path in pair]
+    sizes = [photo.size for photo in photos]
     if sizes[0] != sizes[1]:
         detail = "it is {}×{}, and {} is {}×{}".format(*sizes[0], pair[1], *sizes[1])
         raise Skip(pair[0], "size mismatch", detail)
-    images, extensions = zip(*(for_shard(one, preparation.resize) for one in photos), strict=True)
-    return Sample(images, extensions, None, pair[0], photos[1].remarks)
+    stored = (for_shard(photo, preparation, pair[0]) for photo in photos)
+    images, extensions, remarks = zip(*stored, strict=True)
+    return Sample(images, extensions, None, pair[0], tuple(dict.fromkeys(remarks[0] + remarks[1])))

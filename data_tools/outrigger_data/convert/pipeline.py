@@ -4,27 +4,31 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypedDict
 
 import numpy as np
 
-from outrigger_data.convert.image_files import UNCLEAR_BANDS, Preparation
-from outrigger_data.convert.range_survey import Probe, robust_range, sample_pixels
+from outrigger_data.convert.image_files import MEASURED, OTHER_BANDS, Preparation, Probe
+from outrigger_data.convert.pixel_sampling import MOST_PIECES, PHOTO, format_of, sample_pixels
 from outrigger_data.convert.spool import Spool
 from outrigger_data.convert.validation_split import digest, fingerprint, groups_of, held_out
 from outrigger_data.errors import UserError, some
-from outrigger_data.images.scaling import SCALED, RangeNeeded, Scaling
+from outrigger_data.images import measurements
+from outrigger_data.images.measurements import Measurement
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
+from outrigger_data.images.pixel_survey import FIRST_LOOK, IMAGES, sampled, survey
+from outrigger_data.images.source_images import Measured, Reading
 from outrigger_data.process_pool import Item, Result, ordered_map
 from outrigger_data.progress import Observer, Skip
 from outrigger_data.shards.index import NO_LABEL, Index
 from outrigger_data.shards.staging import check_output, staged
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_index, write_shards
 
-MOST_UNCLEAR = 20
-"""So many files with unclear bands are the data set, and not strays in it."""
+MOST_MISFITS = 20
+"""So many files with other bands are a part of the data set, if they are also 1% of those read."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Options(TypedDict, total=False):
     max_samples: int
     max_bytes: int
     resize: int | None
-    scaling: Scaling
+    pixels: PixelChoices
     val_share: float | None
     val_out: Path | None
     seed: int
@@ -61,7 +65,7 @@ class Inputs(Generic[Item]):
     item: Callable[[int], Item]
     total: int
     probe: Callable[[Item], Probe]
-    """Names the item's image, should a range be needed, or its copies be looked for."""
+    """Names the item's image, for the survey of pixels and the search for copies."""
     labels: Sequence[int] | None = None
     groups: Sequence[int] | None = None
     """Items of one group show one scene, and must not be split between the two sets."""
@@ -73,7 +77,7 @@ class Conversion:
     max_samples: int = MAX_SAMPLES
     max_bytes: int = MAX_BYTES
     resize: int | None = None
-    scaling: Scaling = field(default_factory=Scaling)
+    pixels: PixelChoices = field(default_factory=PixelChoices)
     val_share: float | None = None
     val_out: Path | None = None
     seed: int = 0
@@ -97,6 +101,8 @@ class Conversion:
         self.first_skip: Skip | None = None
         self._remarks: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self._preparation: Preparation | None = None
+        self._among_photos: list[Measurement] = []
 
     @property
     def outs(self) -> list[Path]:
@@ -113,13 +119,16 @@ class Conversion:
         self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
     ) -> Generator[Result, None, None]:
         """Yield the results in order, less those for which `function` raised `Skip`."""
-        with closing(self._attempts(function, items, total, stage)) as results:
-            for result in results:
-                if isinstance(result, Skip):
-                    self.skip(result)
-                else:
-                    assert not isinstance(result, RangeNeeded)
-                    yield result
+        with closing(self._numbered(function, items, total, stage)) as results:
+            yield from (result for _, result in results)
+
+    def preparation(self, inputs: Inputs[Item]) -> Preparation:
+        """Survey the first of the shuffled inputs, once. A set of photos costs a few headers."""
+        if self._preparation is None:
+            format = self._survey(inputs)
+            reading = Reading(self.pixels, format.measured if format else 3)
+            self._preparation = Preparation(self.resize, reading, format)
+        return self._preparation
 
     def write(
         self,
@@ -134,6 +143,7 @@ class Conversion:
         def samples(order: np.ndarray) -> Generator[Sample, None, None]:
             return (sample for _, sample in self._prepared(read, inputs, order, "writing shards"))
 
+        self.preparation(inputs)  # a mistake in the flags shows before the search for copies
         groups = self._with_copies(inputs) if self.val_share else range(inputs.total)
         return self._write(samples, inputs.labels, groups, kind, classes)
 
@@ -173,7 +183,7 @@ class Conversion:
         groups = inputs.groups or range(inputs.total)
         members = {group: number for number, group in enumerate(groups)}
         probes = (inputs.probe(inputs.item(number)) for number in members.values())
-        found = self.map(partial(fingerprint, self.scaling), probes, len(members), "finding copies")
+        found = self.map(partial(fingerprint, self.pixels), probes, len(members), "finding copies")
         contents = {g: -1 - g if x is None else x for g, x in zip(members, found, strict=True)}
         return groups_of(map(contents.get, groups))
 
@@ -204,9 +214,10 @@ class Conversion:
                     why = f" ({self.first_skip})" if self.first_skip else ""
                     raise UserError(f"no sample was usable{why}, so nothing was written to {out}")
                 written.append((out, folder, shards))
-            scaling = self._scaling_used()
+            pixels = self._format_stored()
             indexes = [
-                Index(out, kind, list(classes), shards, scaling) for out, _, shards in written
+                Index(out, kind, list(classes), shards, pixels=pixels, is_8_bit=not pixels)
+                for out, _, shards in written
             ]
             for index, (_, folder, _) in zip(indexes, written, strict=True):
                 write_index(index, folder)
@@ -219,17 +230,46 @@ class Conversion:
         for remark in sample.remarks:
             self._remarks[remark] += 1
             self._examples.setdefault(remark, sample.source)
+        assert self._preparation
+        if not self._preparation.format and len(self._among_photos) < IMAGES:
+            is_measured = any(remark.startswith(MEASURED) for remark in sample.remarks)
+            found = map(measurements.decode, sample.images) if is_measured else ()
+            self._among_photos += [sampled(image) for image in found if image]
         return sample
 
-    def _scaling_used(self) -> Scaling | None:
-        types = sum(remark.startswith(SCALED) for remark in self._remarks)
-        if types > 1:
+    def _survey(self, inputs: Inputs[Item]) -> PixelFormat | None:
+        """Return None unless most of the images are measured."""
+        order = self._shuffled(inputs.total)[:IMAGES].tolist()
+        pieces = min(MOST_PIECES, IMAGES // max(1, len(order)))
+        sample = partial(sample_pixels, Reading(self.pixels), pieces)
+
+        def probes(numbers: list[int]) -> Iterable[Probe]:
+            return (inputs.probe(inputs.item(number)) for number in numbers)
+
+        glance = partial(sample_pixels, Reading(self.pixels), 1)
+        if all(glance(probe) == PHOTO for probe in probes(order[:FIRST_LOOK])):
+            return None
+        seen = list(self.map(sample, probes(order), len(order), "surveying the images"))
+        found = [one for one in seen if isinstance(one, Measured)]
+        if len(found) <= sum(isinstance(one, str) for one in seen):
+            return None
+        return format_of(found, self.pixels)
+
+    def _format_stored(self) -> PixelFormat | None:
+        types = sum(remark.startswith(MEASURED) for remark in self._remarks)
+        assert self._preparation
+        format = self._preparation.format or survey(
+            self._among_photos, self.pixels, among_photos=True
+        )
+        if types > 1 and format and format.range:
             self.notes.append(
                 "images of several types share one range; shard them apart if their units differ"
             )
-        if self.scaling.range and not types:
+        if self.pixels.range and not types:
             self.notes.append("no image has more than 8 bits, so the range changed nothing")
-        return None if self.scaling == Scaling() else self.scaling
+        if format and format.nodata is not None and self.pixels.nodata is None:
+            self.notes.append(f"took {format.nodata:.0f} as an untagged fill value; see --nodata")
+        return format
 
     def _shuffled(self, total: int) -> np.ndarray:
         # RandomState, because NumPy promises that its stream will never change.
@@ -242,44 +282,28 @@ class Conversion:
         order: np.ndarray,
         stage: str,
     ) -> Generator[tuple[int, Result], None, None]:
-        """The range is estimated at the first image over 8 bits, so 8-bit sets pay nothing."""
-        done = 0
-        while done < len(order):
-            work = partial(read, Preparation(self.resize, self.scaling))
-            items = (inputs.item(int(number)) for number in order[done:])
-            with closing(self._attempts(work, items, len(order) - done, stage)) as results:
-                for result in results:
-                    if isinstance(result, RangeNeeded):
-                        break
-                    done += 1
-                    if not isinstance(result, Skip):
-                        yield int(order[done - 1]), result
-                        continue
-                    unclear = self.skipped[UNCLEAR_BANDS] + 1
-                    if result.cause == UNCLEAR_BANDS and unclear >= min(
-                        MOST_UNCLEAR, inputs.total / 2
-                    ):
-                        raise UserError(str(result))
-                    self.skip(result)
-            if done < len(order):
-                self._find_range(inputs)
+        work = partial(read, self.preparation(inputs))
+        items = (inputs.item(int(number)) for number in order)
+        with closing(self._numbered(work, items, len(order), stage)) as results:
+            yield from ((int(order[place]), result) for place, result in results)
 
-    def _find_range(self, inputs: Inputs[Item]) -> None:
-        probes = (inputs.probe(inputs.item(int(n))) for n in self._shuffled(inputs.total))
-        work = partial(sample_pixels, self.scaling, self.seed)
-        with closing(self.map(work, probes, inputs.total, "finding the range")) as samples:
-            self.scaling = replace(self.scaling, range=robust_range(samples))
-
-    def _attempts(
+    def _numbered(
         self, function: Callable[[Item], Result], items: Iterable[Item], total: int, stage: str
-    ) -> Generator[Result | Skip | RangeNeeded, None, None]:
+    ) -> Generator[tuple[int, Result], None, None]:
         workers = min(self.workers, total // 16)  # a worker takes a moment to start
         with closing(ordered_map(partial(_attempt, function), items, workers)) as results:
-            yield from self.observer.track(results, total, stage)
+            for place, result in enumerate(self.observer.track(results, total, stage)):
+                if not isinstance(result, Skip):
+                    yield place, result
+                    continue
+                many = max(min(MOST_MISFITS, total / 2), place / 100)
+                if result.cause == OTHER_BANDS and self.skipped[OTHER_BANDS] + 1 >= many:
+                    raise UserError(str(result))
+                self.skip(result)
 
 
-def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Skip | RangeNeeded:
+def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Skip:
     try:
         return function(item)
-    except (Skip, RangeNeeded) as error:
-        return type(error)(*error.args)  # a copy, without the traceback that keeps the pixels alive
+    except Skip as error:
+        return Skip(*error.args)  # a copy, without the traceback that keeps the pixels alive

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -10,7 +10,13 @@ from typing import Unpack
 import numpy as np
 from PIL import Image
 
-from outrigger_data.convert.image_files import Preparation, for_shard, open_photo, shrunk_size
+from outrigger_data.convert.image_files import (
+    Preparation,
+    Probe,
+    for_shard,
+    open_picture,
+    shrunk_size,
+)
 from outrigger_data.convert.mask_survey import MaskSource, Survey, read_mask, survey
 from outrigger_data.convert.mask_values import (
     VOID,
@@ -22,13 +28,14 @@ from outrigger_data.convert.mask_values import (
 )
 from outrigger_data.convert.masks import CLASSES_LISTED
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
-from outrigger_data.convert.range_survey import Probe
-from outrigger_data.convert.tiling import Tiling, tile_name
+from outrigger_data.convert.tiling import Tiling, cropped, tile_name, with_range
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
 from outrigger_data.images.label_maps import COLOUR, format_value, parse_value
-from outrigger_data.images.photos import Photo
+from outrigger_data.images.pixel_format import with_nan
+from outrigger_data.images.robust_ranges import own_range
+from outrigger_data.images.source_images import Measured, Picture
 from outrigger_data.images.stored_masks import IGNORED, encode_classes
 from outrigger_data.limits import MOST_MASK_CLASSES
 from outrigger_data.shards.writer import Sample
@@ -70,9 +77,7 @@ def shard_segmentation(
     values = f" ({some([format_value(value) for value in void])}); see --ignore" * bool(void)
     job.facts.append(("ignored", f"{pixels[None] / total:.1%} of the pixels{values}"))
     root, is_scene = found.root, tiling is not None
-    inputs = Inputs(
-        scenes.__getitem__, len(scenes), lambda s: Probe(root / s.mask.photo, None, is_scene)
-    )
+    inputs = Inputs(scenes.__getitem__, len(scenes), lambda s: Probe(root / s.mask.photo, is_scene))
     if tiling:
         cut = partial(_cut, root, len(classes), tiling)
         return job.write_tiles(cut, inputs, kind="segmentation", classes=classes)
@@ -125,36 +130,39 @@ def _name_values(
     return [name for name in dict.fromkeys(names.values()) if name not in dropped], named
 
 
-def _open(root: Path, preparation: Preparation, scene: _Scene) -> tuple[Photo, Image.Image]:
+def _open(root: Path, preparation: Preparation, scene: _Scene) -> tuple[Picture, Image.Image]:
     """Return the photo and its class numbers, both upright."""
-    photo = open_photo(root / scene.mask.photo, scene.mask.photo, preparation.scaling)
+    photo = open_picture(root / scene.mask.photo, scene.mask.photo, preparation)
     values, turn = read_mask(root, scene.mask)
     known, numbers = np.array(sorted(scene.numbers.items())).T
     mask = Image.fromarray(numbers.astype(np.int32)[np.searchsorted(known, values)])
     return photo, decoding.turn(mask, photo.turn if scene.turn_mask else turn)
 
 
-def _sample(photo: Photo, mask: Image.Image, classes: int, resize: int | None, name: str) -> Sample:
-    data, extension = for_shard(photo, resize)
-    mask = mask.resize(shrunk_size(photo.image.size, resize), Image.Resampling.NEAREST)
+def _sample(
+    photo: Picture, mask: Image.Image, classes: int, preparation: Preparation, name: str
+) -> Sample:
+    data, extension, remarks = for_shard(photo, preparation, name)
+    mask = mask.resize(shrunk_size(photo.size, preparation.resize), Image.Resampling.NEAREST)
     stored = data, encode_classes(np.asarray(mask), classes)
-    return Sample(stored, (extension, "png"), None, printable(name), photo.remarks)
+    return Sample(stored, (extension, "png"), None, printable(name), remarks)
 
 
 def _read(root: Path, classes: int, preparation: Preparation, scene: _Scene) -> Sample:
-    return _sample(*_open(root, preparation, scene), classes, preparation.resize, scene.mask.photo)
+    return _sample(*_open(root, preparation, scene), classes, preparation, scene.mask.photo)
 
 
 def _cut(
     root: Path, classes: int, tiling: Tiling, preparation: Preparation, scene: _Scene
 ) -> tuple[list[Sample], int]:
     photo, mask = _open(root, preparation, scene)
+    if isinstance(photo, Measured) and not (preparation.has_range or photo.image.volume_range):
+        photo = with_range(photo, own_range(with_nan(photo.image, preparation.nodata)))
     boxes = [box for row in tiling.boxes(mask.height, mask.width) for box in row]
     samples = []
     for box in boxes:
         edges = box.left, box.top, box.left + box.width, box.top + box.height
-        tile = replace(photo, image=photo.image.crop(edges), data=None)
-        if not tiling.leaves_out(tile.image):
+        if not tiling.leaves_out(tile := cropped(photo, box), preparation):
             name = tile_name(scene.mask.photo, box)
-            samples.append(_sample(tile, mask.crop(edges), classes, preparation.resize, name))
+            samples.append(_sample(tile, mask.crop(edges), classes, preparation, name))
     return samples, len(boxes) - len(samples)

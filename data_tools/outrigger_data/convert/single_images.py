@@ -8,18 +8,19 @@ from pathlib import Path
 from outrigger_data.convert.image_files import (
     Content,
     Preparation,
+    Probe,
     for_shard,
     open_file,
-    open_photo,
+    open_picture,
     skip_if_unreadable,
 )
 from outrigger_data.convert.pipeline import Conversion, Inputs, Summary
-from outrigger_data.convert.range_survey import Probe
-from outrigger_data.convert.tiling import Tiling, bounds, tile_name
+from outrigger_data.convert.pixel_sampling import scene_range
+from outrigger_data.convert.tiling import Tiling, read_tiles, tile_name
 from outrigger_data.escaping import printable
-from outrigger_data.images.photos import Photo, any_raster
+from outrigger_data.images.measurements import Ranges
 from outrigger_data.images.rasters import Box, is_tiff
-from outrigger_data.images.scaling import Scaling
+from outrigger_data.images.source_images import Picture, SourceImage, open_source
 from outrigger_data.limits import LARGEST_WHOLE_SCENE
 from outrigger_data.shards.index import NO_LABEL
 from outrigger_data.shards.writer import Sample
@@ -35,6 +36,8 @@ class Entry:
     label: int = NO_LABEL
     boxes: list[Box] | None = None
     """The tiles of one piece of it; None for all."""
+    whole: Ranges | None = None
+    """With `boxes`, the scene's own range, if the set has none."""
 
 
 def write_images(
@@ -43,61 +46,74 @@ def write_images(
     labels: Sequence[int],
     classes: Sequence[str],
     tiling: Tiling | None,
+    groups: Sequence[int] | None = None,
 ) -> Summary:
-    """`labels` has a number for each entry: a place in `classes`, or `NO_LABEL`."""
+    """`labels` has a number for each entry: a place in `classes`, or `NO_LABEL`.
+
+    Entries with one number in `groups`, such as a patient's, stay in one of the two sets.
+    """
 
     def labelled(number: int) -> Entry:
         return replace(entry(number), label=int(labels[number]))
 
+    is_scene = tiling is not None
+    inputs = Inputs(labelled, len(labels), lambda one: Probe(one.content, is_scene), labels, groups)
     if tiling is None:
-        inputs = Inputs(labelled, len(labels), lambda one: Probe(one.content), labels)
         return job.write(_read, inputs, classes=classes)
 
     numbered = ((number, entry(number)) for number in range(len(labels)))
-    plans = job.map(partial(_plan, tiling, job.scaling), numbered, len(labels), "measuring scenes")
-    pieces = [piece for plan in plans for piece in plan]
-    inputs = Inputs(
-        lambda n: replace(labelled(pieces[n][0]), boxes=pieces[n][1]),
-        len(pieces),
-        lambda one: Probe(one.content, bounds(one.boxes) if one.boxes else None, is_scene=True),
-        groups=[number for number, _ in pieces],
-    )
+    plan = partial(_plan, tiling, job.preparation(inputs))
+    pieces = [
+        one for own in job.map(plan, numbered, len(labels), "measuring scenes") for one in own
+    ]
+
+    def piece(place: int) -> Entry:
+        number, boxes, whole = pieces[place]
+        return replace(labelled(number), boxes=boxes, whole=whole)
+
+    scenes = [groups[number] if groups else number for number, *_ in pieces]
+    inputs = Inputs(piece, len(pieces), inputs.probe, groups=scenes)
     return job.write_tiles(partial(_cut, tiling), inputs, classes=classes)
 
 
 def _read(preparation: Preparation, entry: Entry) -> Sample:
-    photo = open_photo(entry.content, entry.where or entry.source, preparation.scaling)
-    return _sample(photo, preparation, entry.label, entry.source)
+    picture = open_picture(entry.content, entry.where or entry.source, preparation)
+    return _sample(picture, preparation, entry.label, entry.source)
 
 
-def _sample(photo: Photo, preparation: Preparation, label: int, source: str) -> Sample:
-    data, extension = for_shard(photo, preparation.resize)
+def _sample(picture: Picture, preparation: Preparation, label: int, source: str) -> Sample:
+    data, extension, remarks = for_shard(picture, preparation, source)
     known = None if label == NO_LABEL else label
-    return Sample((data,), (extension,), known, printable(source), photo.remarks)
+    return Sample((data,), (extension,), known, printable(source), remarks)
 
 
 def _plan(
-    tiling: Tiling, scaling: Scaling, numbered: tuple[int, Entry]
-) -> list[tuple[int, list[Box] | None]]:
+    tiling: Tiling, preparation: Preparation, numbered: tuple[int, Entry]
+) -> list[tuple[int, list[Box] | None, Ranges | None]]:
     """Only a TIFF on disk can be read in parts, and so be shared among the workers."""
     number, entry = numbered
     if isinstance(entry.content, Path):
         with skip_if_unreadable(entry.where or entry.source), open_file(entry.content) as stream:
             if is_tiff(stream):
-                scaling.chosen(raster := any_raster(stream, scaling))
-                return [(number, boxes) for boxes in tiling.pieces(raster)]
-    return [(number, None)]
+                source = open_source(stream, preparation.reading)
+                source.read(Box(0, 0, 1, 1))  # a scene of other bands is skipped once
+                whole = _own_range(source, preparation)
+                return [(number, boxes, whole) for boxes in tiling.pieces(source.raster)]
+    return [(number, None, None)]
+
+
+def _own_range(source: SourceImage, preparation: Preparation) -> Ranges | None:
+    return None if preparation.has_range else scene_range(source, preparation.nodata)
 
 
 def _cut(tiling: Tiling, preparation: Preparation, entry: Entry) -> tuple[list[Sample], int]:
     samples, empty = [], 0
     with skip_if_unreadable(entry.where or entry.source), open_file(entry.content) as stream:
-        raster = any_raster(stream, preparation.scaling, LARGEST_WHOLE_SCENE)
-        for boxes in [entry.boxes] if entry.boxes else tiling.pieces(raster):
-            for box, tile in zip(
-                boxes, tiling.cut(raster, boxes, preparation.scaling), strict=True
-            ):
-                if tile is None:
+        source = open_source(stream, preparation.reading, LARGEST_WHOLE_SCENE)
+        whole = entry.whole if entry.boxes else _own_range(source, preparation)
+        for boxes in [entry.boxes] if entry.boxes else tiling.pieces(source.raster):
+            for box, tile in zip(boxes, read_tiles(source, boxes, whole), strict=True):
+                if tiling.leaves_out(tile, preparation):
                     empty += 1
                 else:
                     name = tile_name(entry.source, box)

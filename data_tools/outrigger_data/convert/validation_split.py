@@ -6,12 +6,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from outrigger_data.convert.image_files import open_file, read_file
-from outrigger_data.convert.range_survey import Probe
+from outrigger_data.convert.image_files import Probe, open_file, read_file
 from outrigger_data.errors import UserError
 from outrigger_data.images import decoding
-from outrigger_data.images.photos import any_raster
-from outrigger_data.images.scaling import Scaling
+from outrigger_data.images.pixel_format import PixelChoices
+from outrigger_data.images.source_images import Reading, open_source
 from outrigger_data.progress import Skip
 from outrigger_data.shards.index import NO_LABEL
 
@@ -25,14 +24,15 @@ def digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=16).digest())
 
 
-def fingerprint(scaling: Scaling, probe: Probe) -> int | None:
+def fingerprint(choices: PixelChoices, probe: Probe) -> int | None:
     """Return a digest of the pixels, which copies share whatever their formats and metadata."""
     # What is wrong with a file is reported when it is written.
     with suppress(decoding.UnreadableImage, OSError, Skip):
         with suppress(decoding.UnreadableImage), open_file(probe.content) as stream:
-            raster = any_raster(stream, scaling)
+            raster = (source := open_source(stream, Reading(choices))).raster
             decoding.check_pixels(raster.height * raster.width)
-            values = raster.read(raster.whole, scaling.chosen(raster))
+            bands = [n - 1 for n in source.bands if choices.bands or n - 1 != raster.alpha]
+            values = raster.read(raster.whole, bands)
             is_grey = (values == values[..., :1]).all()
             return digest(values[..., : 1 if is_grey else None].tobytes()) + raster.width
         return digest(read_file(probe.content))

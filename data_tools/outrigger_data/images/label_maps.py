@@ -13,8 +13,8 @@ from PIL import Image
 
 from outrigger_data.images import decoding
 from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.measurements import USUAL_NODATA
 from outrigger_data.images.rasters import InMemory, Raster, open_raster, reading
-from outrigger_data.images.scaling import USUAL_NODATA
 
 COLOUR = 1 << 62
 """Added to red, green and blue, of 16 bits each, to keep colours apart from numbers."""

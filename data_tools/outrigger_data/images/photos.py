@@ -1,28 +1,18 @@
-"""A user's image file as 8-bit pixels, whatever wrote it."""
+"""An 8-bit photo: its repairs, and what shows where it is transparent."""
 
-import io
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 from PIL import Image
 
 from outrigger_data.images import decoding
-from outrigger_data.images.decoding import MAX_PIXELS, UnreadableImage
-from outrigger_data.images.rasters import Box, InMemory, Raster, open_raster
-from outrigger_data.images.scaling import (
-    CLIPPED,
-    SCALED,
-    RangeNeeded,
-    Scaling,
-    Window,
-    ground_level,
-)
+from outrigger_data.images.decoding import UnreadableImage
 
 LOSSY = ("jpg", "webp", "avif")
 _END_OF_JPEG = b"\xff\xd9"
 _PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP")
+_LIGHT, _DARK = 224, 32
 
 
 @dataclass(frozen=True)
@@ -36,67 +26,19 @@ class Photo:
     extension: str
     remarks: tuple[str, ...] = ()
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.image.size
 
-def read_photo(stream: IO[bytes], scaling: Scaling) -> Photo:
-    if raster := open_raster(stream, scaling.bands is not None):
-        decoding.check_pixels(raster.height * raster.width)
-    if raster is None or raster.is_ordinary:
-        try:
-            stream.seek(0)
-            data, stored = _load(stream.read())
-        except UnreadableImage:
-            if raster is None:  # else it may only be a compression that Pillow lacks
-                raise
-        else:
-            if not _changes(stored, scaling):
-                turn, (image, as_decoded) = decoding.upright_turn(stored), _opaque(stored)
-                kept = data if as_decoded else None
-                return Photo(decoding.turn(image, turn), turn, kept, decoding.extension(stored))
-            raster = raster or _as_raster(stored, scaling)
-    return photo_of(read_window(raster, raster.whole, scaling), raster.whole)
+    @classmethod
+    def of(cls, data: bytes, stored: Image.Image) -> "Photo":
+        """`stored` is what `load` made of `data`."""
+        turn, (image, as_decoded) = decoding.upright_turn(stored), opaque(stored)
+        kept = data if as_decoded else None
+        return cls(decoding.turn(image, turn), turn, kept, decoding.extension(stored))
 
 
-def read_window(raster: Raster, box: Box, scaling: Scaling) -> Window:
-    scaling.chosen(raster)
-    if not raster.is_8_bit and scaling.range is None:
-        raise RangeNeeded  # before the work of decoding
-    return Window.read(raster, box, scaling)
-
-
-def photo_of(window: Window, box: Box) -> Photo:
-    raster, pixels, remarks = window.raster, window.to_8_bits(box), window.remarks
-    if not raster.is_8_bit:
-        remarks += (SCALED + raster.dtype.name,)
-        if np.isin(pixels[::4, ::4], (0, 255)).mean() > 0.99:
-            remarks += (CLIPPED,)
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    extension = "jpg" if raster.lossy else "png"
-    return Photo(decoding.turn(image, raster.turn), raster.turn, None, extension, remarks)
-
-
-def any_raster(stream: IO[bytes], scaling: Scaling, most_pixels: int = MAX_PIXELS) -> Raster:
-    """Open an image of any format, to read windows of it."""
-    if raster := open_raster(stream, scaling.bands is not None, most_pixels):
-        return raster
-    stream.seek(0)
-    return _as_raster(_load(stream.read())[1], scaling)
-
-
-def stored_size(data: bytes) -> tuple[tuple[int, int], Image.Transpose | None]:
-    """Return the width and height before the image is turned upright, and that turn."""
-    if raster := open_raster(io.BytesIO(data)):
-        return (raster.width, raster.height), raster.turn
-    stored = _load(data)[1]
-    return stored.size, decoding.upright_turn(stored)
-
-
-def _changes(stored: Image.Image, scaling: Scaling) -> bool:
-    if scaling.bands == (1, 2, 3):
-        return stored.mode == "RGBA"
-    return scaling.bands is not None
-
-
-def _opaque(stored: Image.Image) -> tuple[Image.Image, bool]:
+def opaque(stored: Image.Image) -> tuple[Image.Image, bool]:
     """Return it in RGB, and whether that is what `decoding.decode` makes of it."""
     if stored.has_transparency_data:
         rgba = stored.convert("RGBA")
@@ -105,19 +47,35 @@ def _opaque(stored: Image.Image) -> tuple[Image.Image, bool]:
         is_band = np.isin(alpha, (0, 255)).mean() < 0.05 or not alpha.any()
         if is_band and np.ptp(colours, (0, 1)).any():
             return rgba.convert("RGB"), False
-        if alpha.min() < 255 and (level := ground_level(colours, alpha)) != 255:
+        if alpha.min() < 255 and (level := _ground_level(colours, alpha)) != 255:
             ground = Image.new("RGBA", rgba.size, (level, level, level))
             return Image.alpha_composite(ground, rgba).convert("RGB"), False
     return decoding.to_rgb(stored), True
 
 
-def _as_raster(stored: Image.Image, scaling: Scaling) -> Raster:
-    image = stored if scaling.bands and stored.mode in ("RGBA", "LA") else _opaque(stored)[0]
-    lossy = decoding.extension(stored) in LOSSY
-    return InMemory(np.asarray(image), lossy=lossy, turn=decoding.upright_turn(stored))
+def on_ground(colours: np.ndarray, alpha: np.ndarray, premultiplied: bool) -> np.ndarray:
+    """Blend uint8 `(height, width, bands)` with the grey that shows through `alpha`."""
+    share = alpha[..., None] / np.float32(255)
+    every = slice(None, None, max(1, min(alpha.shape) // 512))
+    own = colours[every, every]
+    own = own / np.maximum(share[every, every], 1e-6) if premultiplied else own
+    shown = colours if premultiplied else colours * share
+    ground = _ground_level(own, alpha[every, every])
+    return np.rint(shown + ground * (1 - share)).clip(0, 255).astype(np.uint8)
 
 
-def _load(data: bytes) -> tuple[bytes, Image.Image]:
+def _ground_level(levels: np.ndarray, alpha: np.ndarray) -> int:
+    """Return the grey to show where `(height, width, bands)` levels are transparent.
+
+    It is white, as in a viewer, unless most of the picture would vanish on that.
+    """
+    visible = alpha.sum(dtype=float)
+    if alpha[levels.min(axis=2) >= _LIGHT].sum(dtype=float) <= visible * 2 / 3:
+        return 255
+    return 128 if alpha[levels.max(axis=2) < _DARK].sum(dtype=float) > visible / 20 else 0
+
+
+def load(data: bytes) -> tuple[bytes, Image.Image]:
     """Also return the file, repaired if it had a flaw that cost no pixel."""
     try:
         return data, decoding.load(data)

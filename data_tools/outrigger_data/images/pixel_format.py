@@ -8,8 +8,9 @@ import numpy as np
 
 from outrigger_data.errors import some
 from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.measurements import Measurement, Ranges, Scale
+from outrigger_data.images.measurements import USUAL_NODATA, Measurement, Ranges, Scale
 from outrigger_data.images.robust_ranges import own_range
+from outrigger_data.limits import MOST_BANDS
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class PixelFormat:
     std: tuple[float, ...] | None = None
     """Of each of `bands`, as levels over 255."""
     is_photos: bool = False
-    """Most images are 8-bit photos, so the others are rounded to 8-bit RGB and treated as those."""
+    """Most images are 8-bit RGB or grey, so all are rounded to 8-bit RGB and treated as photos."""
 
     @property
     def channels(self) -> int:
@@ -73,21 +74,31 @@ class PixelFormat:
         if count != len(held) and not (count == 1 and self.is_rgb):
             raise UnreadableImage(f"it has {count} bands, and the others have {len(held)}")
         places = [0] * len(self.bands) if count == 1 else [*map(held.index, self.bands)]
-        values = replace(image, values=image.values[..., places]).floats(self.nodata)
-        if self.scale == "image":
-            whole = image.volume_range
-            ranges = [whole[n] for n in places] if whole else own_range(values)
-        elif image.values.dtype == np.uint8 and self.dtype != "uint8":  # a photo among the others
-            ranges = [(0, 255)]
-        else:
-            assert self.range
-            ranges = self.range
-        low, high = np.array(ranges, values.dtype).T
+        if places != [*range(count)]:
+            whole = image.volume_range and tuple(image.volume_range[n] for n in places)
+            image = replace(image, values=image.values.take(places, axis=2), volume_range=whole)
+        has_nodata = _may_have_nodata(image, self.nodata)
+        values = with_nan(image, self.nodata) if has_nodata else image.values
+        low, high = np.array(self._ranges(image, values), float).T
         if count == 1:  # grey stays grey among colour images
-            low, high = low.min(), high.max()
-        with np.errstate(over="ignore"):
-            levels = ((values - low) * (255 / (high - low))).clip(0, 255).astype(np.float32)
-        return np.nan_to_num(255 - levels if image.inverted else levels, copy=False)
+            low, high = np.full_like(low, low.min()), np.full_like(high, high.max())
+        black, gain = (high, 255 / (low - high)) if image.inverted else (low, 255 / (high - low))
+        # By whole rows, since NumPy is slow along an axis as short as the bands'.
+        (height, width, _), exact = values.shape, np.result_type(values.dtype, np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            levels = values.astype(exact, order="C", copy=not has_nodata).reshape(height, -1)
+            levels -= np.tile(black.astype(exact), width)
+            levels *= np.tile(gain.astype(exact), width)
+        np.clip(levels, 0, 255, out=levels)
+        if has_nodata:
+            levels[np.isnan(levels)] = 0
+        return levels.astype(np.float32, copy=False).reshape(values.shape)
+
+    def _ranges(self, image: Measurement, values: np.ndarray) -> Ranges:
+        if self.range is None:
+            return image.volume_range or own_range(values)
+        is_photo = image.values.dtype == np.uint8 and self.dtype != "uint8"
+        return ((0, 255),) * len(self.bands) if is_photo else self.range
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON gives them back."""
@@ -98,6 +109,8 @@ class PixelFormat:
         """Raises `ValueError` or `TypeError` if an edit made it impossible."""
         format = cls(**{name: _as_tuples(value) for name, value in stored.items()})
         bands, ranges = format.bands, format.range or ()
+        if type(format.measured) is not int or max(format.measured, len(bands)) > MOST_BANDS:
+            raise ValueError(f"it has {format.measured!r} bands; the limit is {MOST_BANDS:,}")
         if not bands or any(type(n) is not int or not 1 <= n <= format.measured for n in bands):
             raise ValueError(f"its bands are {stored['bands']!r}")
         if format.rgb and (len(format.rgb) != 3 or not set(format.rgb) <= set(bands)):
@@ -106,6 +119,15 @@ class PixelFormat:
             -math.inf < low < high < math.inf for low, high in ranges
         ):
             raise ValueError(f"its scale is {format.scale!r} and its range {stored['range']!r}")
+        for name, least in (("mean", -math.inf), ("std", 0)):
+            if (own := getattr(format, name)) is not None and (
+                len(own) != len(bands) or not all(least < value < math.inf for value in own)
+            ):
+                raise ValueError(f"its {name} is {stored[name]!r}")
+        if np.dtype(format.dtype).kind not in "iuf" or not isinstance(
+            format.nodata or 0, int | float
+        ):
+            raise ValueError(f"its dtype is {format.dtype!r} and its nodata {format.nodata!r}")
         return format
 
     def describe_bands(self) -> str:
@@ -135,6 +157,31 @@ class PixelChoices:
     range: Ranges | None = None
     """One for all bands, or one for each that is kept."""
     nodata: float | None = None
+    measured: int | None = None
+    """How many bands the instrument of `--range-from` has."""
+
+
+def with_nan(image: Measurement, nodata: float | None) -> np.ndarray:
+    """Return floats, with NaN for nodata. An 8-bit pixel is nodata only if all its bands are.
+
+    Otherwise, with a fill of 255, every saturated colour would lose a band.
+    """
+    values = image.floats(nodata)
+    if image.values.dtype != np.uint8:
+        return values
+    return np.where(np.isnan(values).all(axis=2, keepdims=True), values, image.values)
+
+
+def _may_have_nodata(image: Measurement, nodata: float | None) -> bool:
+    """The extremes rule it out for most images, at a fraction of the cost of looking for it."""
+    nodata = image.nodata if nodata is None else nodata
+    if image.values.dtype.kind == "u" and nodata is None:
+        return False
+    least, most = image.values.min(), image.values.max()
+    with np.errstate(over="ignore"):
+        fills = USUAL_NODATA if nodata is None else (nodata,)
+        is_between = any(least <= fill <= most for fill in fills)
+    return is_between or not -1e38 < float(least) <= float(most) < 1e38
 
 
 def _as_lists(value: Any) -> Any:

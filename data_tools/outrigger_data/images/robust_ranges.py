@@ -24,18 +24,20 @@ def some_pixels(values: np.ndarray) -> np.ndarray:
 
 def robust_range(pixels: np.ndarray) -> Ranges:
     """`pixels` is `(pixels, bands)`, with NaN for nodata."""
-    return tuple(_ends(band[~np.isnan(band)]) for band in pixels.T)
+    bands = np.sort(np.ascontiguousarray(pixels.T))  # NaN comes last
+    counts = len(pixels) - np.isnan(bands).sum(axis=1)
+    return tuple(_ends(band[:count]) for band, count in zip(bands, counts.tolist(), strict=True))
 
 
-def _ends(values: np.ndarray) -> tuple[float, float]:
-    if not len(values):
+def _ends(ordered: np.ndarray) -> tuple[float, float]:
+    if not len(ordered):
         return 0.0, 1.0
-    usual = np.percentile(values, PERCENTILES, method="nearest")
-    first = float(values[0])
-    flat = (min(0.0, 2 * first), max(0.0, 2 * first))  # one value alone becomes mid-grey
-    for low, high in (usual, (values.min(), values.max()), flat):
+    usual = [float(ordered[round((len(ordered) - 1) * share / 100)]) for share in PERCENTILES]
+    least, most = float(ordered[0]), float(ordered[-1])
+    flat = (min(0.0, 2 * least), max(0.0, 2 * least))  # one value alone becomes mid-grey
+    for low, high in (usual, (least, most), flat):
         if low < high:
             short = float(f"{low:.6g}"), float(f"{high:.6g}")  # as printed, so it can be typed
-            is_close = np.allclose(short, (low, high), rtol=0, atol=1e-3 * (high - low))
-            return short if is_close else (float(low), float(high))
+            is_close = max(abs(short[0] - low), abs(short[1] - high)) <= 1e-3 * (high - low)
+            return short if is_close else (low, high)
     return 0.0, 1.0

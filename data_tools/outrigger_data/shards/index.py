@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from outrigger_data.errors import UserError, shortened
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.json_files import parse_json
 from outrigger_data.limits import MOST_CLASSES, MOST_SAMPLES_A_SHARD
@@ -17,7 +18,8 @@ from outrigger_data.paths import can_be_a_name
 from outrigger_data.shards.class_matching import class_name
 
 FORMAT = "outrigger-shards"
-VERSION = 2
+VERSION = 3
+"""Only a set with measured images has it: earlier releases would misread those."""
 OFFSETS_VERSION = 1
 INDEX = "index.json"
 IMAGES_PER_SAMPLE = {"images": 1, "pairs": 2}
@@ -99,17 +101,27 @@ class Index:
     classes: list[str]
     shards: list[Shard]
     scaling: Scaling | None = None
-    """How 16-bit, float or multispectral sources became the 8-bit images that the shards hold."""
+    """How an earlier release made 8-bit images of 16-bit, float or multispectral sources."""
+    pixels: PixelFormat | None = None
+    """Of its measured images."""
+    is_8_bit: bool = False
+    """Whether it is known to have none."""
 
     @property
     def samples(self) -> int:
         return sum(shard.samples for shard in self.shards)
 
     def to_json(self) -> str:
-        version = KINDS[self.kind].version
+        version = VERSION if self.pixels else KINDS[self.kind].version
         header = {"format": FORMAT, "version": version, "offsets_version": OFFSETS_VERSION}
-        content = {"kind": self.kind, "samples": self.samples, "classes": self.classes}
+        content: dict[str, Any] = {
+            "kind": self.kind,
+            "samples": self.samples,
+            "classes": self.classes,
+        }
         content |= {"scaling": self.scaling.to_dict()} if self.scaling else {}
+        if self.pixels or self.is_8_bit:
+            content["pixels"] = self.pixels and self.pixels.to_dict()
         shards = [asdict(shard) for shard in self.shards]
         return json.dumps({**header, **content, "shards": shards}, indent=1) + "\n"
 
@@ -129,8 +141,8 @@ def read_index(folder: Path) -> Index:
 
 def contents(
     stored: dict[str, Any], file: object
-) -> tuple[str, list[str], list[Shard], Scaling | None]:
-    """Return the kind, classes, shards and scaling in an index's JSON."""
+) -> tuple[str, list[str], list[Shard], Scaling | None, PixelFormat | None, bool]:
+    """Return the fields of an `Index`, but for its folder, from its JSON."""
     check_header(stored, file, FORMAT, VERSION)
     if stored["kind"] not in KINDS or not stored["shards"]:
         raise ValueError("it lists no images")
@@ -139,7 +151,15 @@ def contents(
         raise ValueError("its classes are not a list of names in quotes")
     shards = [Shard.from_entry(entry) for entry in stored["shards"]]
     scaling = Scaling.from_dict(stored["scaling"]) if "scaling" in stored else None
-    return stored["kind"], list(map(class_name, classes)), shards, scaling
+    return stored["kind"], list(map(class_name, classes)), shards, scaling, *stored_pixels(stored)
+
+
+def stored_pixels(stored: dict[str, Any]) -> tuple[PixelFormat | None, bool]:
+    """Return an index's pixel format, and whether it says that all images are 8-bit photos."""
+    pixels = stored.get("pixels")
+    if pixels is None:
+        return None, "pixels" in stored or "scaling" in stored
+    return PixelFormat.from_dict(dict(pixels)), False
 
 
 def check_header(stored: dict[str, Any], file: object, format: str, version: int) -> None:

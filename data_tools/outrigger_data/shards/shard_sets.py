@@ -142,7 +142,7 @@ class ShardSet:
 def union(sets: Sequence[ShardSet]) -> ShardSet:
     """Each set numbers its own classes, so they are matched by name, in order of appearance.
 
-    A class keeps its first spelling. The scaling is that of the first set that has one.
+    A class keeps its first spelling. The scaling and the format are the first that a set has.
     """
     spellings: dict[str, str] = {}
     for name in dict.fromkeys(name for one in sets for name in one.classes):
@@ -150,7 +150,9 @@ def union(sets: Sequence[ShardSet]) -> ShardSet:
     classes = list(spellings.values())
     tars = [tar for one in sets for tar in one.tars]
     scaling = next((one.scaling for one in sets if one.scaling), None)
-    return ShardSet(describe([one.name for one in sets]), sets[0].kind, classes, tars, scaling)
+    pixels = next((one.pixels for one in sets if one.pixels), None)
+    name, is_8_bit = describe([one.name for one in sets]), all(one.is_8_bit for one in sets)
+    return ShardSet(name, sets[0].kind, classes, tars, scaling, pixels, is_8_bit)
 
 
 def warn_of_mismatches(sets: Sequence[ShardSet]) -> None:

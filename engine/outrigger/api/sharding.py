@@ -27,7 +27,6 @@ from outrigger.settings.value_types import (
     Workers,
 )
 from outrigger_data.convert import folder, pairs, parquet, segmentation, tsv
-from outrigger_data.convert.given_scaling import given_scaling
 from outrigger_data.convert.mask_survey import NAME_FILES, MaskSource
 from outrigger_data.convert.mask_values import VOID, Orientation
 from outrigger_data.convert.masks import MIN_AREA, shard_masks
@@ -246,7 +245,7 @@ class Shards:
     samples: int
     classes: list[str]
     scaling: dict[str, Any] | None
-    """The `bands`, `range` and `nodata` that made 8-bit RGB of the images, if any did."""
+    """The pixel format of its measured images, if any: `bands`, `range`, `nodata` and the rest."""
     skipped: dict[str, int] = field(default_factory=dict)
     """How many inputs were left out, by cause."""
     notes: list[str] = field(default_factory=list)
@@ -282,7 +281,7 @@ def write_shards(options: Source) -> Shards:
 
 
 def _shards_of(index: Index) -> Shards:
-    scaling = index.scaling.to_dict() if index.scaling else None
+    scaling = index.pixels.to_dict() if index.pixels else None
     return Shards(index.folder, index.samples, index.classes, scaling)
 
 
@@ -291,9 +290,8 @@ def _converter_keywords(options: Source) -> dict[str, Any]:
     renamed = {"max_size": "max_bytes", "dataset": "datasets", "mask_orientation": "orientation"}
     given = {renamed.get(name, name): value for name, value in options if value is not None}
     del given["progress"]
-    given["scaling"] = given_scaling(
-        *(given.pop(n, None) for n in ("bands", "range", "range_from", "nodata"))
-    )
+    given = {name: value for name, value in given.items() if name not in PixelSettings.model_fields}
+    given["pixels"] = options.pixel_choices()
     if "tile" in given:
         given["tiling"] = Tiling(given.pop("tile"), given.pop("keep_empty"))
     elif given.pop("keep_empty", False):

@@ -2,7 +2,7 @@
 
 import io
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,11 @@ from PIL import Image, ImageOps
 
 from outrigger.data.evaluation_batches import CentreCrop
 from outrigger.models.encoder_spec import EncoderSpec
-from outrigger_data.convert.image_files import Content, for_shard, open_file
-from outrigger_data.convert.range_survey import Probe, robust_range, sample_pixels
+from outrigger_data.convert.image_files import Content, Preparation, for_shard, open_file
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.photos import Photo, read_photo
-from outrigger_data.images.scaling import Scaling
+from outrigger_data.images.photos import Photo
+from outrigger_data.images.source_images import Reading, read_picture
 from outrigger_data.paths import with_home
 
 PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
@@ -34,7 +33,7 @@ class Preprocessing:
     ) -> torch.Tensor:
         """Return fp32 `(3, size, size)`, on the CPU. An array is `(H, W)` or `(H, W, 3)`."""
         content = with_home(image) if isinstance(image, str | os.PathLike) else _encoded(image)
-        stored = for_shard(read_scaled(content, self.spec.scaling), None)
+        stored = for_shard(read_scaled(content, self.spec.scaling), Preparation(), "")
         crop = torch.tensor(CentreCrop(self.spec.cropsize, self.crop_pct)(stored.data, 0))
         mean, std = (torch.tensor(x).view(3, 1, 1) for x in (self.spec.mean, self.spec.std))
         return torch.addcmul(-mean / std, crop.permute(2, 0, 1), 1 / (255 * std)).contiguous()
@@ -42,13 +41,9 @@ class Preprocessing:
 
 def read_scaled(content: Content, stored: dict[str, Any] | None) -> Photo:
     """`stored` is the encoder's scaling. Without a range, a 16-bit image gets its own."""
-    scaling = Scaling.from_dict(stored) if stored else Scaling()
     try:
-        if scaling.range is None:
-            own = robust_range([sample_pixels(scaling, 0, Probe(content))])
-            scaling = replace(scaling, range=own)
         with open_file(content) as stream:
-            return read_photo(stream, scaling)
+            return read_picture(stream, Reading())
     except UnreadableImage as error:
         name = content if isinstance(content, os.PathLike) else "this"
         raise UserError(f"{name} is not a readable image ({error}); leave it out") from error

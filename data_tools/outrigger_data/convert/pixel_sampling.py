@@ -1,0 +1,84 @@
+"""Sampling the pixels of a source's images and scenes, to find the data set's pixel format."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from outrigger_data.convert.image_files import Probe, open_file
+from outrigger_data.convert.tiling import Tiling, bounds
+from outrigger_data.images import decoding
+from outrigger_data.images.measurements import Ranges
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat, with_nan
+from outrigger_data.images.pixel_survey import sampled, survey
+from outrigger_data.images.robust_ranges import own_range, some_pixels
+from outrigger_data.images.source_images import Measured, Reading, SourceImage, open_unless_photo
+from outrigger_data.limits import LARGEST_WHOLE_SCENE
+from outrigger_data.progress import Skip
+
+PHOTO = "photo"
+MOST_PIECES = 32
+_SIDE = 256
+"""Of the squares in which a scene is sampled."""
+
+
+def sample_pixels(reading: Reading, pieces: int, probe: Probe) -> Measured | str | None:
+    """Return some pixels, from up to so many pieces of a scene; `PHOTO`; or None if unreadable."""
+    most = LARGEST_WHOLE_SCENE if probe.is_scene else decoding.MAX_PIXELS
+    # What is wrong with a file is reported when it is written.
+    with suppress(decoding.UnreadableImage, OSError, Skip), open_file(probe.content) as stream:
+        if not (source := open_unless_photo(stream, reading, most)):
+            return PHOTO
+        if probe.is_scene:
+            return _sample_scene(source, pieces) or PHOTO
+        decoding.check_pixels(source.raster.height * source.raster.width)
+        picture = source.read(source.raster.whole)
+        if isinstance(picture, Measured):
+            return replace(picture, image=sampled(picture.image))
+        return PHOTO
+    return None
+
+
+def scene_range(source: SourceImage, nodata: float | None) -> Ranges | None:
+    """Return the range by which `--scale image` scales all the tiles of a scene alike."""
+    if not (found := _sample_scene(source, MOST_PIECES)):
+        return None
+    return found.image.volume_range or own_range(with_nan(found.image, nodata))
+
+
+def format_of(found: Sequence[Measured], choices: PixelChoices) -> PixelFormat | None:
+    held = None
+    if choices.bands:  # which are all that the samples have
+        counts = Counter(one.source_bands for one in found)
+        measured = max(counts.most_common(1)[0][0], *choices.bands)
+        held = PixelFormat(measured, choices.bands, "")
+    return survey((one.image for one in found), choices, held)
+
+
+def _sample_scene(source: SourceImage, pieces: int) -> Measured | None:
+    """Squares of one value are left out, unless there are no others. None is a photo."""
+    boxes = [bounds(piece) for piece in Tiling(_SIDE).pieces(source.raster)]
+    parts: list[np.ndarray] = []
+    first = None
+    for number in np.random.RandomState(0).permutation(len(boxes)):
+        piece = source.read(boxes[number])
+        if not isinstance(piece, Measured):
+            return None
+        values = piece.image.values
+        tops, lefts = (range(0, side, _SIDE) for side in values.shape[:2])
+        squares = (values[y : y + _SIDE, x : x + _SIDE] for y in tops for x in lefts)
+        if varied := [some_pixels(one) for one in squares if (one != one[0, 0]).any()]:
+            if not parts:  # whose bands the others get
+                first, source = (
+                    piece,
+                    replace(source, reading=replace(source.reading, bands=values.shape[2])),
+                )
+            parts.append(some_pixels(np.concatenate(varied)))
+        first = first or piece
+        if len(parts) == pieces:
+            break
+    assert first
+    values = np.concatenate(parts)[:, None] if parts else first.image.values
+    return replace(first, image=sampled(replace(first.image, values=values)))
