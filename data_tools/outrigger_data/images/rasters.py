@@ -1,11 +1,10 @@
-"""16-bit, float and multispectral images, read by the window: TIFF, PNG, JPEG 2000 and PPM."""
+"""16-bit, float and multispectral images, read by the window: TIFF, PNG, JPEG 2000, PPM, NumPy."""
 
 import io
-import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -16,19 +15,18 @@ from PIL import Image
 
 from outrigger_data.images import decoding
 from outrigger_data.images.decoding import MAX_PIXELS, UnreadableImage
-from outrigger_data.limits import LARGEST_SEGMENT
-
-logging.getLogger("tifffile").addHandler(logging.NullHandler())  # it remarks on every odd tag
+from outrigger_data.images.numpy_arrays import NPY, read_npy
 
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG = b"\x89PNG"
 _JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
 _PNM = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d{1,9})){3}\s")
 GDAL_NODATA = 42113
-_JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
-_LERC = 34887
-_MOST_TRAILING_BANDS = 32
-_ROWS_AT_ONCE = 32
+MOST_TRANSLUCENT = 0.25
+"""Of the visible pixels. A band tagged as alpha that has more between its ends is a measurement."""
+_OPAQUE = (1, 255, 32767, 65535)
+"""GDAL makes a float alpha band end at 255."""
+_PROBES, _PROBED_WHOLE = 5, 2048
 
 
 class Box(NamedTuple):
@@ -54,7 +52,10 @@ class Raster:
     inverted: bool = False
     lossy: bool = False
     nodata: float | None = None
+    mask: "Raster | None" = None
+    """GDAL's mask band, which is 0 where there is no data."""
     frames: int = 1
+    """More than one makes it a stack of slices or time points."""
     turn: Image.Transpose | None = None
     palette: np.ndarray | None = None
     """The 8-bit colour of each value, `(values, 3)`, if the values are indices."""
@@ -65,7 +66,49 @@ class Raster:
 
     @property
     def is_ordinary(self) -> bool:
-        return self.is_8_bit and self.frames == 1 and self.bands == (3 if self.is_rgb else 1)
+        """Whether it is an 8-bit photo, grey or RGB, perhaps with transparency.
+
+        Nodata is shown black, so a nodata value of 0 changes nothing.
+        """
+        has_nodata = self.mask is not None or (self.nodata or 0) in range(1, 256)
+        if not self.is_8_bit or self.frames > 1 or has_nodata or self.palette is not None:
+            return False
+        return self.measured_bands == (3 if self.is_rgb else 1)
+
+    @property
+    def measured_bands(self) -> int:
+        """How many bands there are, not counting transparency."""
+        return self.bands - self.is_transparent
+
+    @cached_property
+    def is_transparent(self) -> bool:
+        """Whether `alpha` is transparency. Some programs tag a near-infrared band so.
+
+        The same places decide for every window of a scene.
+        """
+        if self.alpha is None:
+            return False
+        bands, probes = [*range(min(self.alpha, 3)), self.alpha], self._probes()
+        parts = (self.read(box, bands).reshape(-1, len(bands)) for box in probes)
+        pixels = np.concatenate([part[:: max(1, len(part) >> 14) | 1] for part in parts])
+        colours, alpha = pixels[:, :-1], pixels[:, -1]
+        if not (visible := alpha > 0).any():  # nobody saves a picture that is all hidden
+            return len(probes) > 1 or bool((colours == colours[0]).all())
+        opaque = alpha == alpha[visible].max()
+        if alpha[opaque][0] in _OPAQUE and opaque.sum() >= (1 - MOST_TRANSLUCENT) * visible.sum():
+            return True
+        # Where all that is visible has one colour, the alpha band holds a drawing.
+        return self.is_8_bit and bool((colours[visible] == colours[visible][0]).all())
+
+    def _probes(self) -> list[Box]:
+        """Return windows on a grid over the scene, no two of them in one segment."""
+        spans = []
+        for length, segment in zip((self.height, self.width), self.segment, strict=True):
+            side = length if length <= _PROBED_WHOLE else max(segment, 64)
+            middles = (length * (2 * n + 1) // (2 * _PROBES) for n in range(_PROBES))
+            starts = sorted({middle - middle % side for middle in middles})
+            spans.append([(start, min(side, length - start)) for start in starts])
+        return [Box(y, x, height, width) for (y, height), (x, width) in product(*spans)]
 
     @property
     def whole(self) -> Box:
@@ -79,6 +122,10 @@ class Raster:
     def read(self, box: Box, bands: Sequence[int]) -> np.ndarray:
         """Return `(box.height, box.width, len(bands))`. Bands count from 0."""
         raise NotImplementedError
+
+    def read_valid(self, box: Box, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray | None]:
+        """Also return which of the values are data, if the file marks any as missing."""
+        return self.read(box, bands), None
 
 
 class InMemory(Raster):
@@ -98,114 +145,6 @@ class InMemory(Raster):
         return self._values[top : top + height, left : left + width, list(bands)]
 
 
-class Tiff(Raster):
-    """One page, or one page for each band."""
-
-    def __init__(self, pages: list[Any], frames: int) -> None:
-        self._pages, page = pages, pages[0]
-        extras = [int(kind) for kind in page.extrasamples]
-        samples = page.samplesperpixel
-        indexed = page.photometric.name == "PALETTE"
-        has_alpha = len(extras) == 1 and extras[0] in (1, 2) and samples in (2, 4)
-        super().__init__(
-            height=page.imagelength,
-            width=page.imagewidth,
-            bands=samples * len(pages),
-            dtype=np.dtype("u1") if indexed and page.dtype == bool else page.dtype,
-            is_rgb=page.photometric.name in ("RGB", "YCBCR"),
-            alpha=samples - 1 if has_alpha else None,
-            premultiplied=extras == [1],
-            inverted=page.photometric.name == "MINISWHITE",
-            lossy=page.compression in _JPEG_COMPRESSIONS,
-            frames=frames * page.imagedepth,
-            turn=decoding.TO_UPRIGHT.get(page.tags.valueof("Orientation", 1)),
-        )
-        if indexed:  # of 16 bits by the standard, and of 8 from some programs
-            self.palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
-        with suppress(TypeError, ValueError):
-            self.nodata = float(page.tags.valueof(GDAL_NODATA))
-        if self.lossy and page.photometric.name == "RGB" and page.shaped[0] > 1:
-            # Or tifffile would ask the JPEG decoder for RGB from each band's plane.
-            page.photometric = type(page.photometric).MINISBLACK
-
-    @cached_property
-    def segment(self) -> tuple[int, int]:
-        page = self._pages[0]
-        if page.is_tiled:
-            return page.tilelength, page.tilewidth
-        return min(_ROWS_AT_ONCE if page.is_final else page.rowsperstrip, self.height), self.width
-
-    def read(self, box: Box, bands: Sequence[int]) -> np.ndarray:
-        """tifffile's `asarray` and `segments` would decode the whole scene for each window."""
-        (height, width), first = self.segment, self._pages[0]
-        together = first.shaped[-1]  # the bands in one segment
-        if height * width * together * self.dtype.itemsize > LARGEST_SEGMENT:
-            raise UnreadableImage(
-                f"it is compressed in one piece, over the limit of {LARGEST_SEGMENT >> 30} GiB; "
-                "save it as a tiled TIFF"
-            )
-        out = np.zeros((box.height, box.width, len(bands)), self.dtype)
-        bottom, right = box.top + box.height, box.left + box.width
-        tops = range(box.top - box.top % height, bottom, height)
-        lefts = range(box.left - box.left % width, right, width)
-        with reading():
-            for plane in {band // together for band in bands}:
-                places = [n for n, band in enumerate(bands) if band // together == plane]
-                picked = [bands[n] % together for n in places]
-                for top, left in product(tops, lefts):
-                    rows = slice(max(box.top - top, 0), bottom - top)
-                    columns = slice(max(box.left - left, 0), right - left)
-                    part = self._decode(plane, top, left)[rows, columns][..., picked]
-                    y, x = max(top - box.top, 0), max(left - box.left, 0)
-                    out[y : y + part.shape[0], x : x + part.shape[1], places] = part
-        return out
-
-    def _decode(self, plane: int, top: int, left: int) -> np.ndarray:
-        """Return the strip or tile at this corner, `(rows, columns, bands)`."""
-        page, plane = (self._pages[plane], 0) if len(self._pages) > 1 else (self._pages[0], plane)
-        (height, width), file = self.segment, page.parent.filehandle
-        planes, depth, _, _, together = page.shaped
-        if page.is_final and not page.is_tiled:  # its one strip may be the whole scene
-            first_row, row = plane * depth * self.height + top, self.width * together
-            file.seek(page.dataoffsets[0] + first_row * row * self.dtype.itemsize)
-            dtype = self.dtype.newbyteorder(page.parent.byteorder)
-            values = file.read_array(dtype, min(height, self.height - top) * row)
-            return values.reshape(-1, self.width, together)
-        index = plane * (math.prod(page.chunked) // planes)
-        index += top // height * math.ceil(self.width / width) + left // width
-        start, size = page.dataoffsets[index], page.databytecounts[index]
-        if not size:  # GDAL leaves out a tile that is all nodata
-            return np.full((height, width, together), self._fill, self.dtype)
-        if start + size > file.size:
-            raise ValueError("the file is cut short")
-        file.seek(start)
-        data = file.read(size)
-        if page.compression == _LERC and self.dtype.kind == "f":
-            return _lerc_with_nan(data, together)
-        decoded = page.decode(data, index, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
-        return decoded[0][0]
-
-    @property
-    def _fill(self) -> float:
-        """tifffile's `page.nodata` is 0 for the usual -3.4028235e38, and for 32767 in int16."""
-        if self.dtype.kind not in "iu":
-            return self.nodata or 0
-        limits = np.iinfo(self.dtype)
-        return np.nan_to_num(self.nodata or 0).clip(limits.min, limits.max)
-
-
-def _lerc_with_nan(data: bytes, bands: int) -> np.ndarray:
-    """LERC stores NaN as a validity mask, which tifffile drops."""
-    import imagecodecs
-
-    values, valid = imagecodecs.lerc_decode(data, masks=True)
-    if valid is not None:
-        values[~valid] = np.nan
-        if valid.ndim == 3:  # bands with masks of their own come first
-            values = np.moveaxis(values, 0, -1)
-    return values.reshape(*values.shape[:2], bands)
-
-
 def is_tiff(stream: IO[bytes]) -> bool:
     stream.seek(0)
     return stream.read(4) in _TIFF
@@ -217,15 +156,20 @@ def open_raster(
     most_pixels: int = MAX_PIXELS,
     indices: bool = False,
 ) -> Raster | None:
-    """Open a TIFF, or decode a 16-bit PNG, JPEG 2000 or PPM. None leaves the file to Pillow.
+    """Open a TIFF, or decode a `.npy` or a 16-bit PNG, JPEG 2000 or PPM. None is for Pillow.
 
     With `indices`, as for a mask, that includes TIFFs with a palette or with fewer than 8 bits.
     """
     with reading():
         if is_tiff(stream):
-            return _open_tiff(stream, frames_as_bands, indices)
+            from outrigger_data.images.tiff_layouts import open_tiff  # tifffile is slow to import
+
+            return open_tiff(stream, frames_as_bands, indices)
         stream.seek(0)
         head = stream.read(1 << 12)
+        if head.startswith(NPY):
+            values = read_npy(stream, most_pixels)
+            return InMemory(values, is_rgb=values.shape[2] == 3, alpha=None)
         if head.startswith(_PNG) and head[24:25] == b"\x10":
             size = int.from_bytes(head[16:20]) * int.from_bytes(head[20:24])
             return _png_16_bit(_rest(head, stream, size, most_pixels))
@@ -261,55 +205,6 @@ def _jpeg_2000(data: bytes, most_pixels: int) -> Raster | None:
         return None
     decoding.check_pixels(int.from_bytes(size[:4]) * int.from_bytes(size[4:8]), most_pixels)
     return InMemory(imagecodecs.jpeg2k_decode(data), is_rgb=bands == 3, alpha=None)
-
-
-def _open_tiff(stream: IO[bytes], frames_as_bands: bool, indices: bool) -> Raster | None:
-    import tifffile
-
-    stream.seek(0)
-    try:
-        file: Any = tifffile.TiffFile(stream, name="image.tif")
-        page = file.pages.first
-        colours = page.photometric.name
-    except Exception:  # Pillow may forgive it, or else names the damage
-        return None
-    # An ImageJ file's palette is a lookup table for display, over measured values.
-    has_values = indices or (file.is_imagej and file.pages.is_multipage)
-    plain = colours in ("MINISBLACK", "MINISWHITE", "RGB") or (has_values and colours == "PALETTE")
-    is_jpeg = colours == "YCBCR" and page.compression in _JPEG_COMPRESSIONS
-    if not (plain or is_jpeg) or page.dtype is None or (page.bitspersample < 8 and not indices):
-        count = sum(one.shape == page.shape and not one.keyframe.is_mask for one in file.pages)
-        if count > 1:  # Pillow would give the first, without a word
-            raise UnreadableImage(f"it has {count} pages; save each as an image")
-        return None
-    if not file.pages.is_multipage:  # over 4 GB, ImageJ lists only a stack's first page
-        is_stack = (file.is_imagej or file.is_shaped) and file.series[0].is_truncated
-        return Tiff([page], file.series[0].size // page.size if is_stack else 1)
-    series = file.series[0]
-    outer = dict(zip(series.axes, series.shape[: series.ndim - page.ndim], strict=False))
-    if series.axes == "QYX" and series.shape[2] <= min(
-        _MOST_TRAILING_BANDS, min(series.shape[:2]) - 1
-    ):
-        # tifffile saves a (height, width, bands) array so, unless it is told otherwise.
-        decoding.check_pixels(series.shape[0] * series.shape[1])
-        return InMemory(series.asarray(), is_rgb=False, alpha=None)
-    if not outer:  # pages that were written one by one are each a series
-        alike: list[Any] = [
-            one.keyframe
-            for one in file.series
-            if (one.shape, one.dtype) == (series.shape, series.dtype) and not one.keyframe.is_mask
-        ]
-        as_bands = frames_as_bands and page.samplesperpixel == 1
-        return Tiff(alike, 1) if as_bands else Tiff([page], len(alike))
-    axis = "C" if "C" in outer else next(iter(outer), None) if frames_as_bands else None
-    frames = math.prod(outer.values())
-    if axis is None or page.samplesperpixel > 1:
-        return Tiff([page], frames)
-    stride = math.prod(list(outer.values())[list(outer).index(axis) + 1 :])
-    pages = [series[band * stride] for band in range(outer[axis])]
-    if any(one is None for one in pages):  # OME-TIFF may keep each channel in a file of its own
-        return Tiff([page], frames)
-    return Tiff([one.aspage() for one in pages if one is not None], frames // len(pages))
 
 
 @contextmanager
