@@ -22,7 +22,7 @@ from benchmarks.support.timing import ENDLESS, timed, wait_for_idle_workers
 from benchmarks.throughput.baseline import Baseline, normalised
 from benchmarks.throughput.baseline_loader import Photos
 from benchmarks.throughput.runs import Run, random_method, remove_dropout
-from outrigger.data.views import prepare_worker
+from outrigger.data.rendering import prepare_worker
 from outrigger.runtime.distributed import collectives, logs
 from outrigger.runtime.distributed.peak_memory import peak_memory
 from outrigger.runtime.launch import job, launcher

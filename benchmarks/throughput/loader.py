@@ -23,7 +23,8 @@ from benchmarks.support.tables import print_header, print_row
 from benchmarks.support.timing import ENDLESS, ratio, take_turns, timed, wait_for_idle_workers
 from benchmarks.throughput.baseline_loader import Photos
 from outrigger.data.batch_layout import BatchLayout
-from outrigger.data.views import View, prepare_worker
+from outrigger.data.rendering import prepare_worker
+from outrigger.data.views import View
 from outrigger.methods.registry import default_views
 from outrigger.methods.seed.method import Seed
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from outrigger import plugin_loading
-from outrigger.data.plugin_augmentations import AUGMENTATIONS, Augmentation
+from outrigger.data.plugin_augmentations import AUGMENTATIONS, TAKE_ANY_BANDS, Augmentation
 from outrigger.data.views import View
 from outrigger.methods.base import Losses, student_encoder
 from outrigger.methods.contrastive import ContrastiveMethod as Method
@@ -81,11 +81,16 @@ def register_method(name: str) -> Callable[[M], M]:
     return register
 
 
-def register_augmentation(name: str) -> Callable[[Augmentation], Augmentation]:
+def register_augmentation(
+    name: str, *, any_bands: bool = False
+) -> Callable[[Augmentation], Augmentation]:
     """Decorate a function `(image, rng) -> image`, to make it `--augment NAME`.
 
     Both images are uint8 RGB arrays, `(H, W, 3)`. All its random draws must come from `rng`, a
     `numpy.random.Generator`, or the pixels would depend on the ranks and workers.
+
+    With `any_bands`, both are float32 levels from 0 to 255, `(H, W, channels)`, for any data.
+    Without it, 16-bit RGB or grey views are rounded for the function, and other bands are refused.
     """
     if not isinstance(name, str) or not name.isidentifier():
         raise UserError(f"an augmentation's name has letters, digits and _ only, unlike {name!r}")
@@ -94,6 +99,8 @@ def register_augmentation(name: str) -> Callable[[Augmentation], Augmentation]:
         if name.lower() in AUGMENTATIONS:
             raise UserError(f"there is an augmentation {name} already; give yours another name")
         AUGMENTATIONS[name.lower()] = augmentation
+        if any_bands:
+            TAKE_ANY_BANDS.add(augmentation)
         plugin_loading.note_origin(augmentation.__module__)
         return augmentation
 

@@ -170,8 +170,8 @@ def test_full_shared_memory_is_an_error_and_not_a_hang(tmp_path, monkeypatch):
         load([write_images(tmp_path / "data", [8])], BatchLayout(8, 1, 1), range(1), workers=1)
 
 
-@pytest.mark.parametrize(("workers", "held"), [(1, 1), (2, 3)])
-def test_workers_use_their_memory_again_but_never_while_it_is_held(workers, held):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers_use_their_memory_again_but_never_while_it_is_held(workers):
     started = multiprocessing.Array("b", 40)
 
     def fill(task):
@@ -180,11 +180,10 @@ def test_workers_use_their_memory_again_but_never_while_it_is_held(workers, held
         return pixels
 
     results = []
-    with in_workers(fill, range(40), workers, CPU, held=held) as answers:
+    with in_workers(fill, range(40), workers, CPU) as answers:
         for task in range(30):
             results.append(next(answers))
             while not all(started[: task + 1 + 2 * workers]):  # as far ahead as they can get
                 time.sleep(0.001)
-            latest = range(max(0, task + 1 - held), task + 1)
-            assert all((results[number] == number).all() for number in latest)
+            assert (results[task] == task).all()
     assert (results[10] > 10).all()

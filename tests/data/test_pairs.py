@@ -7,7 +7,7 @@ import pytest
 
 from outrigger.cli.main import main
 from outrigger.data.dataset import Dataset
-from outrigger.data.views import render
+from outrigger.data.rendering import render
 from outrigger.methods.registry import default_views
 from support.harness import Result
 from support.mask_samples import turned

@@ -14,9 +14,9 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
 from outrigger.data.plugin_augmentations import AUGMENTATIONS
+from outrigger.data.rendering import render
 from outrigger.data.sample_order import Order
 from outrigger.data.view_settings import with_settings
-from outrigger.data.views import render
 from outrigger.methods.mocov3.method import MoCoV3
 from outrigger.plugin import register_augmentation
 from outrigger.training.recipes import resolve

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as tv
 
+from outrigger.data.rendering import render
 from outrigger.data.view_settings import with_settings
-from outrigger.data.views import draw, render
+from outrigger.data.views import draw
 from outrigger.methods.registry import METHODS
 from outrigger.models.encoders import build_encoder
 from outrigger.models.pretrained.loading import load_model

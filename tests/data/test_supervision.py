@@ -7,7 +7,8 @@ import torch
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
-from outrigger.data.views import Mask, View, render
+from outrigger.data.rendering import Mask, render
+from outrigger.data.views import View
 from outrigger.runtime.distributed import collectives
 from outrigger_data.images.decoding import UnreadableImage
 from support import labelled_sets, segmented_sets

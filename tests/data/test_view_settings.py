@@ -14,8 +14,9 @@ from outrigger.cli.parser import Parser
 from outrigger.cli.train_flags import add_settings, parse_settings
 from outrigger.data.dataset import Dataset
 from outrigger.data.preview import write_preview
+from outrigger.data.rendering import render
 from outrigger.data.view_settings import with_settings
-from outrigger.data.views import View, draw, render
+from outrigger.data.views import View, draw
 from outrigger.methods.registry import METHODS, default_views
 from outrigger.training.recipes import resolve, to_yaml
 from outrigger_data.errors import UserError

@@ -17,7 +17,8 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2 import functional as tv
 
-from outrigger.data.views import View, draw, render
+from outrigger.data.rendering import render
+from outrigger.data.views import View, draw
 from outrigger_data.images.decoding import UnreadableImage, decode
 
 PLAIN = View(32, (0.08, 1))
@@ -233,7 +234,7 @@ def test_a_seed_keeps_its_draws_from_release_to_release():
 
 def test_a_prepared_worker_renders_the_same_pixels_without_importing_torch():
     script = (
-        "import sys, cv2; from outrigger.data.views import *; prepare_worker();"
+        "import sys, cv2; from outrigger.data.rendering import *; prepare_worker();"
         f"(pixels,) = render([sys.stdin.buffer.read()], [{replace(BUSY, size=400)}], 7);"
         "assert cv2.getNumThreads() == 1 and 'torch' not in sys.modules;"
         "sys.stdout.buffer.write(pixels)"

@@ -100,11 +100,15 @@ def grey(image: np.ndarray) -> np.ndarray:
 
 def blur(image: np.ndarray, sigma: float) -> np.ndarray:
     """A Gaussian blur, with the image reflected at its edges."""
-    radius = round(3 * sigma)  # the weights beyond add up to less than one level
-    if radius == 0:
+    if (kernel := blur_kernel(sigma)) is None:
         return image
-    kernel = cv2.getGaussianKernel(2 * radius + 1, sigma, cv2.CV_32F)
     return cv2.sepFilter2D(image, -1, kernel, kernel)  # twice as fast as cv2.GaussianBlur
+
+
+def blur_kernel(sigma: float) -> np.ndarray | None:
+    """Return the weights as a column, or None if they would change nothing."""
+    radius = round(3 * sigma)  # the weights beyond add up to less than one level
+    return cv2.getGaussianKernel(2 * radius + 1, sigma, cv2.CV_32F) if radius else None
 
 
 def solarize(image: np.ndarray, threshold: int = 128) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A batch: uint8 views, with labels or masks for a method that learns from them."""
+"""A batch: views in the data's pixel format, with labels or masks for a supervised method."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,22 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from outrigger.data.decoding import has_levels
+from outrigger_data.images.pixel_format import PixelFormat
+
 Supervision = Literal["labels", "masks"] | None
+
+
+def blank_view(
+    format: PixelFormat | None,
+    rows: int,
+    shape: tuple[int, int],
+    device: torch.device | str = "cpu",
+) -> Tensor:
+    """Return a black view as the loader gives it in this format. `.random_(256)` makes it noise."""
+    if format and has_levels(format):
+        return torch.zeros(rows, *shape, format.channels, dtype=torch.float32, device=device)
+    return torch.zeros(rows, *shape, 3, dtype=torch.uint8, device=device)
 
 
 @dataclass(frozen=True)
@@ -15,7 +30,7 @@ class Batch:
     """One rank's rows of one step. A class is its place in the run's classes, and -1 is none."""
 
     views: list[Tensor]
-    """For each view, uint8 `(rows, H, W, 3)`."""
+    """For each view, `(rows, H, W, channels)`: uint8 RGB, or float32 levels from 0 to 255."""
     keys: list[str] = field(default_factory=list)
     substituted: int = 0
     labels: Tensor | None = None

@@ -12,17 +12,15 @@ from typing import TypeVar
 import numpy as np
 from rich.filesize import decimal
 
-from outrigger.data.decoding import cut_into_pair
+from outrigger.data.decoding import cut_into_pair, in_format
 from outrigger.data.repeats import Repeat
 from outrigger.data.sample_order import WINDOW, Order
 from outrigger_data.errors import UserError
-from outrigger_data.images import measurements
-from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.shards.index import IMAGES_PER_SAMPLE, KINDS
 from outrigger_data.shards.opening import Sources, open_sets
 from outrigger_data.shards.sample_reading import THREADS, Place, Reader
-from outrigger_data.shards.shard_sets import Entry, ForeignShard, Tar
+from outrigger_data.shards.shard_sets import Entry, ForeignShard, ShardSet, Tar
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.data_patterns import describe
@@ -48,7 +46,7 @@ class Record:
     key: str
     label: int
     images: tuple[bytes | np.ndarray, ...]
-    """A photo's file, or a measured image's levels: float32 `(H, W, bands)`, or uint8 RGB."""
+    """float32 levels, `(H, W, bands)`. In a format of photos: a file, or uint8 RGB pixels."""
     region: bytes | None = None
     """The mask that cuts the one image into a pair."""
 
@@ -62,7 +60,7 @@ class Dataset:
 
     def __init__(
         self,
-        sources: Sources,
+        sources: Sources | ShardSet,
         access: Access | None = None,
         group: RankGroup | None = None,
         reread: bool = False,
@@ -74,7 +72,7 @@ class Dataset:
         """
         self.access, self._ranks = access or Access(), group or RankGroup()
         self._reader = Reader(self.access, time.time())
-        apart = [[source] for source in sources] if repeats else [sources]
+        apart: list = [sources] if isinstance(sources, ShardSet) or not repeats else [[one] for one in sources]
         self.parts = [open_sets(part, self.access, self._ranks, reread) for part in apart]
         self.sets = [one for part in self.parts for one in part]
         self.repeats = [
@@ -230,12 +228,10 @@ class Dataset:
         return self._reader.read(_places(*self._locate(position))[0])
 
     def _in_format(self, position: int, data: bytes) -> bytes | np.ndarray:
-        if not self.is_settled or not (image := measurements.decode(data)):
+        one = self.sets[self.set_number(position)]
+        if not self.is_settled or (one.is_8_bit and not self.pixels):
             return data
-        if not self.pixels:
-            raise UnreadableImage("it is not an 8-bit photo, unlike the others; give it a --range")
-        held = self.sets[self.set_number(position)].pixels
-        return self.pixels.levels(image, held and held.bands)
+        return in_format(data, self.pixels, one.held_bands)
 
     def read_mask(self, position: int) -> bytes:
         """Read a sample's class numbers, which count through the classes of its own set."""

@@ -1,4 +1,4 @@
-"""The fast path from an ordinary JPEG to pixels. All else goes to the general decoder."""
+"""From a stored image to pixels: a measured image's levels, and a fast path for ordinary JPEGs."""
 
 import io
 import warnings
@@ -10,6 +10,8 @@ import simplejpeg
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from outrigger.data.rgb_pictures import rgb_picture
+from outrigger_data.images import measurements
 from outrigger_data.images.decoding import (
     LOST_PIXELS,
     MAX_PIXELS,
@@ -17,6 +19,7 @@ from outrigger_data.images.decoding import (
     decode,
     upright_turn,
 )
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.images.stored_masks import decode_region
 
 _START_OF_IMAGE = b"\xff\xd8"
@@ -36,8 +39,36 @@ _TURNS = {
 }
 
 
+def has_levels(format: PixelFormat | None) -> bool:
+    """Whether images and views in this format are float32 levels, and not uint8 RGB."""
+    return format is not None and not format.is_photos
+
+
+def in_format(
+    data: bytes, format: PixelFormat | None, held: tuple[int, ...] | None = None
+) -> bytes | np.ndarray:
+    """Return float32 levels, `(H, W, bands)`, or for 8-bit RGB a photo's file or its pixels.
+
+    `held` are a measured image's own bands, if it has not all of the instrument's.
+    """
+    image = measurements.decode(data)
+    if image and not format:
+        raise UnreadableImage("it is not an 8-bit photo, unlike the others; give it a --range")
+    if image and format:
+        levels = format.levels(image, held)
+        return rgb_picture(levels, format) if format.is_photos else levels
+    if not format or format.is_photos:
+        return data
+    photo = Source(data).decode()[0].astype(np.float32)
+    if format.measured == 3 and format.bands != format.rgb:
+        return photo.take([band - 1 for band in format.bands], axis=2)
+    if not format.is_rgb:
+        raise UnreadableImage(f"it is a photo, and the others have {format.describe_bands()}")
+    return photo
+
+
 class Source:
-    """An encoded image whose upright `shape`, `(height, width)`, is known before it is decoded.
+    """An image whose upright `shape`, `(height, width)`, is known before it is decoded.
 
     The crops are drawn from the shape, and they decide how much resolution is worth decoding.
     """
@@ -55,7 +86,7 @@ class Source:
             self.shape = self._pixels.shape[0], self._pixels.shape[1]
 
     def decode(self, max_reduction: float = 1) -> tuple[np.ndarray, int]:
-        """Upright `(height, width, 3)` uint8 RGB pixels, and the factor that they are reduced by.
+        """Upright uint8 RGB pixels, or the array given, and the factor that they are reduced by.
 
         A JPEG is reduced by 2 or 4 where `max_reduction` allows: that saves most of the inverse
         transform, and most of the resizing afterwards. By 8 it would be a little too bright.
@@ -79,12 +110,13 @@ class Source:
         return pixels, reduction
 
 
-def cut_into_pair(photo: bytes, region: bytes) -> tuple[np.ndarray, np.ndarray]:
+def cut_into_pair(image: bytes | np.ndarray, region: bytes) -> tuple[np.ndarray, np.ndarray]:
     """Return the anchor and the non-anchor: the pixels that a pair stored as two images has."""
-    pixels, inside = Source(photo).decode()[0], decode_region(region)
+    pixels, inside = Source(image).decode()[0], decode_region(region)
     if inside.shape != pixels.shape[:2]:
         raise UnreadableImage("its mask and its photo differ in size")
-    anchor = cv2.copyTo(pixels, inside)
+    is_photo = pixels.dtype == np.uint8
+    anchor = cv2.copyTo(pixels, inside) if is_photo else pixels * (inside != 0)[..., None]
     return anchor, pixels - anchor
 
 

@@ -1,4 +1,4 @@
-"""The colour changes and the blur of `augmentations.py`, for a whole batch on its device.
+"""The colour changes, blur and solarization of the loader, for a whole batch on its device.
 
 The amounts are drawn on the host, so no step here waits for the device.
 """
@@ -7,43 +7,87 @@ import torch
 from torch import Tensor
 
 from outrigger.data.async_copies import upload
-from outrigger.data.augmentations import LUMA
+from outrigger.data.augmentations import LUMA, Adjustment
 from outrigger.data.views import Draw, View
 
 
 def augment(crops: Tensor, view: View, draws: list[Draw]) -> Tensor:
-    """Return uint8 `(rows, H, W, 3)` views of such crops, each as its draw says."""
-    if not any(drawn.jitter or drawn.grey or drawn.sigma or drawn.solarize for drawn in draws):
-        return crops
-    device, x = crops.device, crops.float()
-    luma = upload(torch.tensor(LUMA), device)
+    """Return `(rows, H, W, channels)` views of such crops, each as its draw says.
 
-    def each_row(values: list[float]) -> Tensor:
-        return upload(torch.tensor(values, dtype=torch.float32), device).view(-1, 1, 1, 1)
+    Crops of levels are changed in place.
+    """
+    is_photos = crops.dtype == torch.uint8
+    if not any(drawn.jitter or drawn.grey or drawn.sigma or drawn.solarize for drawn in draws):
+        return crops if is_photos else crops.clamp_(0, 255)
+    x = (_jitter_photos if is_photos else _jitter_levels)(crops.float(), view, draws)
+    if sigmas := {row: drawn.sigma for row, drawn in enumerate(draws) if drawn.sigma}:
+        rows = upload(torch.tensor(list(sigmas)), x.device)
+        x.index_copy_(0, rows, _blur(x.index_select(0, rows), torch.tensor([*sigmas.values()])))
+    x = x.round_() if is_photos else x.clamp_(0, 255)
+    if any(drawn.solarize for drawn in draws):
+        thresholds = _each_row([view.solarize_threshold if d.solarize else 256 for d in draws], x)
+        x = torch.where(x >= thresholds, 255 - x, x)
+    return x.to(crops.dtype)
+
+
+def recolour(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
+    """Apply saturation, hue and greyscale to RGB levels, without clipping.
+
+    The host calls it too, so it uses no operation whose rounding depends on the threads.
+    """
+
+    def towards_grey(x: Tensor, kept: list[float]) -> Tensor:
+        red, green, blue = (x[..., n, None] * weight for n, weight in enumerate(LUMA))
+        grey = red + green + blue
+        return grey + (x - grey) * _each_row(kept, x)
+
+    steps = [{} if drawn.grey and view.grey_first else dict(drawn.jitter) for drawn in draws]
+    x = towards_grey(x, [step.get("saturation", 1) for step in steps])
+    return towards_grey(_turn_hues(x, steps), [not drawn.grey for drawn in draws])
+
+
+def _jitter_levels(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
+    """As `measured_augmentations.py`."""
+    gain, contrast = (
+        _each_row([dict(drawn.jitter).get(name, 1) for drawn in draws], x)
+        for name in ("brightness", "contrast")
+    )
+    offsets = gain * (1 - contrast) * x.mean((1, 2), keepdim=True)
+    x = x.mul_(gain * contrast).add_(offsets)
+    is_recoloured = x.shape[3] == 3 and any(drawn.changes_colours for drawn in draws)
+    return recolour(x, view, draws) if is_recoloured else x
+
+
+def _jitter_photos(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
+    """As `augmentations.py`."""
+    luma = upload(torch.tensor(LUMA), x.device)
 
     def grey(x: Tensor) -> Tensor:
-        return x.lerp((x @ luma)[..., None], each_row([drawn.grey for drawn in draws]))
+        return x.lerp((x @ luma)[..., None], _each_row([drawn.grey for drawn in draws], x))
 
     x = grey(x) if view.grey_first else x
     for turn in range(max(len(drawn.jitter) for drawn in draws)):
         steps = [dict(drawn.jitter[turn : turn + 1]) for drawn in draws]
         brightness, contrast, saturation = (
-            each_row([step.get(name, 1.0) for step in steps])
+            _each_row([step.get(name, 1.0) for step in steps], x)
             for name in ("brightness", "contrast", "saturation")
         )
         levels = (x @ luma)[..., None]
         rest = (1 - saturation) * levels + (1 - contrast) * levels.mean((1, 2), keepdim=True)
         x = torch.addcmul(rest, x, brightness * contrast * saturation).clamp_(0, 255)
-        if turns := {row: step["hue"] for row, step in enumerate(steps) if "hue" in step}:
-            rows = upload(torch.tensor(list(turns)), device)
-            x.index_copy_(0, rows, _turn_hue(x.index_select(0, rows), each_row([*turns.values()])))
-    x = x if view.grey_first else grey(x)
-    if sigmas := {row: drawn.sigma for row, drawn in enumerate(draws) if drawn.sigma}:
-        rows = upload(torch.tensor(list(sigmas)), device)
-        x.index_copy_(0, rows, _blur(x.index_select(0, rows), torch.tensor([*sigmas.values()])))
-    thresholds = each_row([view.solarize_threshold if d.solarize else 256 for d in draws])
-    x = x.round_()
-    return torch.where(x >= thresholds, 255 - x, x).to(torch.uint8)
+        x = _turn_hues(x, steps)
+    return x if view.grey_first else grey(x)
+
+
+def _each_row(values: list[float], x: Tensor) -> Tensor:
+    return upload(torch.tensor(values, dtype=torch.float32), x.device).view(-1, 1, 1, 1)
+
+
+def _turn_hues(x: Tensor, steps: list[dict[Adjustment, float]]) -> Tensor:
+    if turns := {row: step["hue"] for row, step in enumerate(steps) if "hue" in step}:
+        rows = upload(torch.tensor(list(turns)), x.device)
+        x.index_copy_(0, rows, _turn_hue(x.index_select(0, rows), _each_row([*turns.values()], x)))
+    return x
 
 
 def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:

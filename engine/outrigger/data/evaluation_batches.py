@@ -1,8 +1,12 @@
-"""Batches of chosen samples, one crop each. A corrupt sample is left out, never replaced."""
+"""Batches of chosen samples, one crop each. A corrupt sample is left out, never replaced.
+
+A crop of a photo is uint8 RGB. One of levels is float32, with a single band repeated three times.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +15,14 @@ from PIL import Image
 from torch import Tensor
 
 from outrigger.data.async_copies import prefetched
+from outrigger.data.augmentations import Box
+from outrigger.data.batch import blank_view
 from outrigger.data.dataset import Dataset
 from outrigger.data.decoding import Source
-from outrigger.data.loader_workers import in_workers, pixel_buffer
-from outrigger.data.views import View, render
+from outrigger.data.loader_workers import PIECE_BYTES, in_workers, pixel_buffer
+from outrigger.data.rendering import render
+from outrigger.data.resampling import resample
+from outrigger.data.views import View
 from outrigger_data.images.decoding import UnreadableImage
 
 LONGEST_ASPECT = 32
@@ -27,8 +35,8 @@ class CentreCrop:
     size: int
     crop_pct: float
 
-    def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
-        pixels, _ = Source(encoded).decode()
+    def __call__(self, image: bytes | np.ndarray, seed: int) -> np.ndarray:
+        pixels, _ = Source(image).decode()
         short = int(self.size / self.crop_pct)
         spans, lengths, starts = [], [], []
         for side in pixels.shape[1::-1]:
@@ -40,9 +48,13 @@ class CentreCrop:
             starts.append(round((resized - self.size) / 2) - skipped)
         (x0, x1), (y0, y1) = spans
         (width, height), (left, top) = lengths, starts
-        image = Image.fromarray(pixels)
-        image = image.resize((width, height), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
-        return np.asarray(image.crop((left, top, left + self.size, top + self.size)))
+        if pixels.dtype != np.uint8:
+            down, across = (y1 - y0) / height, (x1 - x0) / width
+            box = Box(y0 + top * down, x0 + left * across, self.size * down, self.size * across)
+            return _resized(pixels, self.size, box)
+        photo = Image.fromarray(pixels)
+        photo = photo.resize((width, height), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
+        return np.asarray(photo.crop((left, top, left + self.size, top + self.size)))
 
 
 @dataclass(frozen=True)
@@ -52,8 +64,8 @@ class RandomCrop:
     size: int
     view: View | None = None
 
-    def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
-        return render([encoded], [self.view or View(self.size, (0.08, 1))], seed)[0]
+    def __call__(self, image: bytes | np.ndarray, seed: int) -> np.ndarray:
+        return render([image], [self.view or View(self.size, (0.08, 1))], seed)[0]
 
 
 @dataclass(frozen=True)
@@ -62,9 +74,18 @@ class WholeImage:
 
     size: int
 
-    def __call__(self, encoded: bytes, seed: int) -> np.ndarray:
-        image = Image.fromarray(Source(encoded).decode()[0])
-        return np.asarray(image.resize((self.size, self.size), Image.Resampling.BILINEAR))
+    def __call__(self, image: bytes | np.ndarray, seed: int) -> np.ndarray:
+        pixels, _ = Source(image).decode()
+        if pixels.dtype != np.uint8:
+            return _resized(pixels, self.size)
+        photo = Image.fromarray(pixels)
+        return np.asarray(photo.resize((self.size, self.size), Image.Resampling.BILINEAR))
+
+
+def _resized(levels: np.ndarray, size: int, box: Box | None = None) -> np.ndarray:
+    crop = resample(levels, (size, size), box=box)
+    crop.clip(0, 255, out=crop)  # the weights add up to 1 only within rounding
+    return crop.repeat(3, axis=2) if crop.shape[2] == 1 else crop
 
 
 class Request(NamedTuple):
@@ -74,7 +95,7 @@ class Request(NamedTuple):
 
 class Crops(NamedTuple):
     pixels: Tensor
-    """uint8 `(rows, size, size, 3)`: the sound samples, then black rows."""
+    """`(rows, size, size, channels)`, in the data's format: the sound samples, then black rows."""
     positions: list[int]
     """Of the sound samples."""
     corrupt: dict[int, str]
@@ -96,13 +117,30 @@ class CropReader:
         self, requests: Iterable[Request], workers: int, device: torch.device
     ) -> Iterator[Iterator[Crops]]:
         """Start the workers, and give a batch on `device` for each request."""
-        with in_workers(self._read, requests, workers, device) as results:
-            moved = (c._replace(pixels=c.pixels.to(device, non_blocking=True)) for c in results)
-            yield prefetched(moved, lambda crops: [crops.pixels], device)
+        count = max(1, PIECE_BYTES // self._blank(1, "meta").nbytes)
+        starts = range(0, self.rows, count)
+        tasks = (Request(r.positions[n : n + count], r.epoch) for r in requests for n in starts)
+        with in_workers(self._read, tasks, workers, device) as pieces:
+            each = (chain([first], islice(pieces, len(starts) - 1)) for first in pieces)
+            joined = (self._join(its_pieces, device) for its_pieces in each)
+            yield prefetched(joined, lambda crops: [crops.pixels], device)
+
+    def _blank(self, rows: int, device: torch.device | str) -> Tensor:
+        return blank_view(self.data.pixels, rows, (self.crop.size, self.crop.size), device)
+
+    def _join(self, pieces: Iterable[Crops], device: torch.device) -> Crops:
+        crops = Crops(self._blank(self.rows, device), [], {}, [])
+        for piece in pieces:
+            start, sound = len(crops.positions), len(piece.positions)
+            crops.pixels[start : start + sound].copy_(piece.pixels[:sound], non_blocking=True)
+            crops.positions.extend(piece.positions)
+            crops.corrupt.update(piece.corrupt)
+            crops.masks.extend(piece.masks)
+        return crops
 
     def _read(self, request: Request) -> Crops:
-        size = self.crop.size
-        crops = Crops(pixel_buffer(self.rows, size, size, 3).zero_(), [], {}, [])
+        like = self._blank(max(1, len(request.positions)), "meta")
+        crops = Crops(pixel_buffer(like.nbytes).view(like.dtype).view(like.shape), [], {}, [])
         pixels = crops.pixels.numpy()
         self.data.fetch(map(int, request.positions))
         for position in map(int, request.positions):

@@ -1,4 +1,4 @@
-"""A rank's batches of uint8 views, made ahead by worker processes."""
+"""A rank's batches of views, made ahead by worker processes."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from outrigger.data.async_copies import prefetched, upload
-from outrigger.data.batch import Batch, Supervision
+from outrigger.data.batch import Batch, Supervision, blank_view
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.class_numbers import ClassNumbers
 from outrigger.data.dataset import Dataset
 from outrigger.data.device_augmentations import augment
-from outrigger.data.loader_workers import in_workers, pixel_buffer
+from outrigger.data.loader_workers import PIECE_BYTES, in_workers, pixel_buffer
+from outrigger.data.rendering import Mask, render
 from outrigger.data.sample_order import Order
-from outrigger.data.views import Draw, Mask, View, render
+from outrigger.data.views import Draw, View
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.shards.shard_sets import union
@@ -28,9 +29,11 @@ from outrigger_data.storage.retrying import recent_retries
 
 log = logging.getLogger(__name__)
 
-# Workers share a step in pieces of this many rows, so that the first step comes quickly and what
-# waits in shared memory does not grow with workers × batch.
+# Workers share a step in pieces of at most this many rows, so that the first step comes quickly
+# and what waits in shared memory does not grow with workers × batch.
 PIECE_ROWS = 32
+BYTES_AHEAD = 4 << 30
+"""Workers run two steps ahead, unless that takes more shared memory than this."""
 SUBSTITUTES_TRIED = 8
 
 
@@ -59,11 +62,16 @@ class Loader:
         supervision: Supervision = None,
     ) -> None:
         self.order, self.views, self.on_device = order, views, augment_on == "device"
-        self.shapes = [view.shape for view in views] * data.images_per_sample
+        shapes = [view.shape for view in views] * data.images_per_sample
         self.supervision = supervision
-        self.mask_shapes = self.shapes if supervision == "masks" else []
+        self.mask_count = len(shapes) if supervision == "masks" else 0
+        masks = [torch.empty(1, *shape, dtype=torch.int32, device="meta") for shape in shapes]
+        pixels = [blank_view(data.pixels, 1, shape, "meta") for shape in shapes]
+        self._row = masks[: self.mask_count] + pixels
+        """The shapes and types of a row's tensors. In this order all are aligned."""
         rows = [row for part in layout.rows(rank) for row in range(part.start, part.stop)]
-        self.pieces = [rows[n : n + PIECE_ROWS] for n in range(0, len(rows), PIECE_ROWS)]
+        count = max(1, min(PIECE_ROWS, PIECE_BYTES // sum(self._sizes(1))))
+        self.pieces = [rows[n : n + count] for n in range(0, len(rows), count)]
         self.data = data.in_lanes(len(rows), order.steps_per_epoch)
         self._coming = copy(order)  # an order remembers one epoch, and this one runs ahead
 
@@ -81,8 +89,9 @@ class Loader:
         rows = [row for piece in self.pieces for row in piece]
         self.data.fetch_together(self.order.positions(steps.start, rows).tolist())
         work = partial(self._piece, steps.stop)
-        with in_workers(work, tasks, workers, device, ahead=2 * per_step, held=per_step) as pieces:
-            joined = (self._join(islice(pieces, per_step), device) for _ in steps)
+        ahead = min(2 * per_step, BYTES_AHEAD // sum(self._sizes(len(self.pieces[0]))))
+        with in_workers(work, tasks, workers, device, ahead) as pieces:
+            joined = (self._join(islice(pieces, per_step), len(rows), device) for _ in steps)
             yield prefetched(joined, Batch.tensors, device)
 
     def _piece(self, end: int, task: int) -> _Piece:
@@ -109,7 +118,7 @@ class Loader:
     def _render(self, step: int, draw: int, out: list[np.ndarray], piece: _Piece) -> None:
         """Add a row to `piece`. Its key, label and mask are those of the sample that is drawn."""
         record, mask = self.data.read(position := draw % self.order.stored), None
-        if count := len(self.mask_shapes):
+        if count := self.mask_count:
             mask = Mask(self.classes.mask(position, self.data.read_mask(position)), out[:count])
         seed = self.order.view_seed(step, draw)
         render(record.sides(), self.views, seed, out[count:], piece.draws, mask)
@@ -130,19 +139,18 @@ class Loader:
         )
 
     def _sizes(self, rows: int) -> list[int]:
-        """Return the bytes of each int32 mask and of each view. In this order all are aligned."""
-        masks = [rows * h * w * 4 for h, w in self.mask_shapes]
-        return masks + [rows * h * w * 3 for h, w in self.shapes]
+        return [rows * one.nbytes for one in self._row]
 
     def _split(self, pixels: Tensor, rows: int) -> list[Tensor]:
-        parts = iter(pixels.split(self._sizes(rows)))
-        masks = [next(parts).view(torch.int32).view(rows, *shape) for shape in self.mask_shapes]
-        return masks + [next(parts).view(rows, *shape, 3) for shape in self.shapes]
+        parts = zip(pixels.split(self._sizes(rows)), self._row, strict=True)
+        return [part.view(one.dtype).view(rows, *one.shape[1:]) for part, one in parts]
 
-    def _join(self, pieces: Iterable[_Piece], device: torch.device) -> Batch:
-        parts, keys, labels, draws, substituted = [], [], [], list[Draw](), 0
+    def _join(self, pieces: Iterable[_Piece], rows: int, device: torch.device) -> Batch:
+        joined = [one.new_empty(rows, *one.shape[1:], device=device) for one in self._row]
+        keys, labels, draws, substituted = list[str](), [], list[Draw](), 0
         for piece in pieces:
-            parts.append(self._split(piece.pixels.to(device, non_blocking=True), len(piece.keys)))
+            for whole, part in zip(joined, self._split(piece.pixels, len(piece.keys)), strict=True):
+                whole[len(keys) : len(keys) + len(part)].copy_(part, non_blocking=True)
             keys += piece.keys
             labels += piece.labels
             draws += piece.draws or ()
@@ -151,8 +159,7 @@ class Loader:
                 log.warning("%s; another sample stands in for it", problem)
             for retry in piece.retries:
                 log.warning("%s", retry)
-        joined = [torch.cat(part) for part in zip(*parts, strict=True)]
-        count = len(self.mask_shapes)
+        count = self.mask_count
         masks, views = [mask.long() for mask in joined[:count]], joined[count:]
         for n, crops in enumerate(views if self.on_device else ()):
             views[n] = augment(crops, self.views[n % len(self.views)], draws[n :: len(views)])

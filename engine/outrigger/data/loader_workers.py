@@ -19,12 +19,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from outrigger.data.views import prepare_worker
+from outrigger.data.rendering import prepare_worker
 from outrigger_data.errors import UserError
 from outrigger_data.stop_signals import SIGNALS
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+PIECE_BYTES = 64 << 20
+"""Workers hand a batch over in pieces of at most so many bytes, or of one row."""
 
 
 @contextmanager
@@ -34,17 +37,16 @@ def in_workers(
     workers: int,
     device: torch.device,
     ahead: int = 0,
-    held: int | None = None,
 ) -> Iterator[Iterator[Result]]:
     """Start at once, and give the results in order, with at least `ahead` tasks under way.
 
-    A caller that only ever uses its latest `held` results lets the workers write over the
-    `pixel_buffer` of older ones: new shared memory costs as much as a seventh of the rendering.
+    Copy a result's `pixel_buffer` before taking the next, for the workers write over it: new
+    shared memory costs as much as a seventh of the rendering.
     """
     prepare_worker()  # with no workers, this process does the work
     queued = max(2, math.ceil(ahead / max(workers, 1)))
     # The workers take turns, and each is at most `queued` tasks past its latest result.
-    buffers = queued + math.ceil(held / workers) if held and workers else 0
+    buffers = queued + 1
     answers = iter(
         DataLoader(
             _Work(work, deque(maxlen=buffers)),
@@ -66,18 +68,17 @@ def in_workers(
             answers._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def pixel_buffer(*shape: int) -> Tensor:
+def pixel_buffer(size: int) -> Tensor:
     """Return uint8 memory for a result. A task asks for it once.
 
     A worker shares it here. Left to its queue, a failure would drop the result and hang the run.
     """
-    worker, size = get_worker_info(), math.prod(shape)
-    if worker is None:
-        return torch.empty(shape, dtype=torch.uint8)
+    if (worker := get_worker_info()) is None:
+        return torch.empty(size, dtype=torch.uint8)
     used = cast(_Work, worker.dataset).buffers
     is_free = used and len(used) == used.maxlen and len(used[0]) >= size
     used.append(pixels := used[0] if is_free else _shared_bytes(size))
-    return pixels[:size].view(shape)
+    return pixels[:size]
 
 
 def _shared_bytes(size: int) -> Tensor:

@@ -10,9 +10,12 @@ from PIL import ExifTags, Image, ImageDraw, ImageOps
 
 from outrigger.data.dataset import Dataset
 from outrigger.data.decoding import Source
-from outrigger.data.views import View, render
+from outrigger.data.rendering import render
+from outrigger.data.rgb_pictures import rgb_picture
+from outrigger.data.views import View
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.images.stored_masks import decode_classes
 
 GAP = 6
@@ -49,7 +52,7 @@ def write_preview(
     for position in positions:
         try:
             sides = dataset.read(position).sides()
-            rows.append(_tiles(sides, views, draw.getrandbits(63), cell, zoom))
+            rows.append(_tiles(sides, dataset.pixels, views, draw.getrandbits(63), cell, zoom))
             if dataset.has_masks:
                 mask = colour_classes(decode_classes(dataset.read_mask(position)))
                 rows[-1].append(thumbnail(mask, cell))
@@ -108,13 +111,19 @@ def thumbnail(image: Image.Image, side: int) -> Image.Image:
 
 
 def _tiles(
-    sides: Sequence[bytes | np.ndarray], views: Sequence[View], seed: int, cell: int, zoom: int
+    sides: Sequence[bytes | np.ndarray],
+    format: PixelFormat | None,
+    views: Sequence[View],
+    seed: int,
+    cell: int,
+    zoom: int,
 ) -> list[Image.Image]:
     rendered = iter(render(sides, views, seed))
     tiles = []
     for side in sides:
-        tiles.append(thumbnail(Image.fromarray(Source(side).decode()[0]), cell))
+        whole = Image.fromarray(rgb_picture(Source(side).decode()[0], format))
+        tiles.append(thumbnail(whole, cell))
         for _ in views:
-            view = Image.fromarray(next(rendered))
+            view = Image.fromarray(rgb_picture(next(rendered), format))
             tiles.append(ImageOps.scale(view, zoom, Image.Resampling.NEAREST))
     return tiles

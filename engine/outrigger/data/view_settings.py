@@ -1,9 +1,10 @@
-"""Laying the user's augmentation settings over the views of any method."""
+"""Fitting the views of any method to the user's augmentation settings and to the data's bands."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from outrigger.data.decoding import has_levels
 from outrigger.data.plugin_augmentations import choose
 from outrigger.data.views import View
 from outrigger.settings.augmentation import PROBABILITIES
@@ -11,12 +12,13 @@ from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import flag
 from outrigger.settings.value_types import name_and_probability
 from outrigger_data.errors import UserError
+from outrigger_data.images.pixel_format import PixelFormat
 
 _PROBABILITY_OF = {"jitter": "jitter_p", "blur_sigma": "blur_p", "solarize_threshold": "solarize_p"}
 
 
 def with_settings(views: Sequence[View], settings: Settings) -> tuple[View, ...]:
-    """Return a method's `views`, changed only in what the settings give."""
+    """Return a method's `views`, changed only in what the settings give and the bands call for."""
     for name in PROBABILITIES:
         if given := getattr(settings, name):
             views = _with_probability(views, name, given)
@@ -28,11 +30,39 @@ def with_settings(views: Sequence[View], settings: Settings) -> tuple[View, ...]
             views = [replace(view, **change) for view in views]
     if largest := settings.crop_max:
         views = _with_crop_max(views, largest)
+    if (format := settings.pixel_format) and has_levels(format):
+        _check_colours_exist(format, settings)
+        views = [_for_measurements(view, format, settings) for view in views]
     if words := settings.augment:
-        chosen = tuple(choose(*name_and_probability(word)) for word in words)
+        chosen = tuple(choose(*name_and_probability(word), format) for word in words)
         views = [replace(view, _augment=chosen) for view in views]
     _check_each_has_an_effect(views, settings)
     return tuple(views)
+
+
+def _for_measurements(view: View, format: PixelFormat, settings: Settings) -> View:
+    """Hue, saturation, greyscale and solarization would erase the ratios between the bands."""
+    defaults: dict[str, Any] = {"jitter": (*view.jitter[:2], 0, 0), "grey_p": 0, "solarize_p": 0}
+    # Satellites and microscopes have no up. Slices and photos have: one band or three, or else
+    # MR's several contrasts, which are scaled by volume.
+    if format.measured not in (1, 3) and format.scale == "set":
+        defaults["vflip_p"] = view.vflip_p or view.hflip_p
+    return replace(view, **{k: v for k, v in defaults.items() if getattr(settings, k) is None})
+
+
+def _check_colours_exist(format: PixelFormat, settings: Settings) -> None:
+    if format.is_rgb:
+        return
+    why = f"RGB, and the data has {format.describe_bands()}"
+    other = "or keep red, green and blue with --bands"
+    if any(settings.grey_p or ()):
+        raise UserError(f"--grey-p needs {why}; use --grey-p 0, {other}")
+    if settings.jitter and any(settings.jitter[2:]):
+        gain, contrast = settings.jitter[:2]
+        raise UserError(
+            f"--jitter's saturation and hue need {why}; "
+            f"use --jitter {gain:g} {contrast:g} 0 0, {other}"
+        )
 
 
 def _with_probability(views: Sequence[View], name: str, given: list[float]) -> list[View]:

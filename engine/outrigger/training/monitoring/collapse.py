@@ -61,7 +61,7 @@ def measure_view_gap(keys: Tensor) -> Tensor:
 
 
 def measure_blank(view: Tensor) -> Tensor:
-    """Return the share of uint8 views, `(rows, H, W, 3)`, that are one flat colour."""
+    """Return the share of views, `(rows, H, W, channels)`, that are flat within one level."""
     step = max(1, view.shape[1] // 16)
     low, high = view[:, ::step, ::step].flatten(1, 2).aminmax(dim=1)
     return (high - low <= 1).all(dim=1).float().mean()

@@ -12,6 +12,7 @@ from rich.live import Live
 from rich.text import Text
 from torch.nn import functional as F
 
+from outrigger.data.rgb_pictures import rgb_picture
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.logs import console
 from outrigger.runtime.distributed.peak_memory import peak_memory
@@ -74,7 +75,9 @@ class Reporter(ExitStack):
 
     def report_views(self, views: list[torch.Tensor]) -> None:
         if self.writes:
-            self.board.add_image(self.steps.start + 1, "views", _sheet(views))
+            first = (view[:SHEET_SAMPLES].cpu().numpy() for view in views)
+            shown = [torch.tensor(rgb_picture(view, self.settings.pixel_format)) for view in first]
+            self.board.add_image(self.steps.start + 1, "views", _sheet(shown))
 
     def report(self, record: StepRecord) -> None:
         keys = {"keys": self._in_batch_order(record.own_keys)} if self.settings.log_keys else {}
@@ -161,11 +164,11 @@ def _finite(value: float) -> float | None:
 
 
 def _sheet(views: list[torch.Tensor]) -> torch.Tensor:
-    """Lay out the first samples' views as `(H, W, 3)`: a row for each view."""
+    """Lay out uint8 RGB views as `(H, W, 3)`: a row for each view."""
     height, width = (max(view.shape[axis] for view in views) + 2 for axis in (1, 2))
     rows = []
     for view in views:
         margins = 0, 0, 0, width - view.shape[2], 0, height - view.shape[1]
-        tiles = F.pad(view[:SHEET_SAMPLES].cpu(), margins, value=255)
+        tiles = F.pad(view, margins, value=255)
         rows.append(torch.cat(tiles.unbind(), dim=1))
     return torch.cat(rows)
