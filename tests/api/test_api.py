@@ -76,7 +76,7 @@ def test_a_mistake_that_a_rank_finds_is_raised_with_its_words(run):
         (lambda: outrigger.evaluate("a", "b", "c", kind="kNN"), "one of knn, linear, dense"),
         (lambda: outrigger.evaluate("a", "b"), "missing a required argument: 'val_data'"),
         (lambda: outrigger.shard(None, "b"), "source is None"),
-        (lambda: outrigger.shard("a", "b", keep_empty=True), "^keep_empty is .*; add tile=SIZE$"),
+        (lambda: outrigger.shard("a", "b", kind="tsv", keep_empty=True), "^keep_empty .*e=SIZE$"),
         (lambda: outrigger.load("a.pth", device="abacus"), "device 'abacus' cannot be used"),
         (lambda: outrigger.embed(torch.nn.Identity(), "d"), "that outrigger.load returned"),
         (lambda: outrigger.load("a.pth"), "a.pth does not exist"),

@@ -60,5 +60,5 @@ def test_advice_on_another_function_is_spelt_as_python_too(tmp_path):
 
 
 def test_a_command_that_python_runs_keeps_its_flags(capsys):
-    assert outrigger.main(["shard", "folder", "a", "b", "--keep-empty"]) == 1
-    assert "--keep-empty is about tiles; add --tile SIZE" in capsys.readouterr().err
+    assert outrigger.main(["shard", "tsv", "a", "b", "--keep-empty"]) == 1
+    assert "--keep-empty is about tiles and slices; add --tile SIZE" in capsys.readouterr().err

@@ -1,24 +1,29 @@
-"""Image files to shards: a folder, flat, nested or one subfolder a class; a zip; or a list."""
+"""Images and volumes to shards: a folder, flat, nested or one subfolder a class; a zip; or a list."""
 
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 from outrigger_data.convert.class_folders import read_class_folders
-from outrigger_data.convert.image_files import SYSTEM_FOLDERS, is_image_name
+from outrigger_data.convert.image_files import SYSTEM_FOLDERS, is_image_name, open_file
 from outrigger_data.convert.label_tables import Labelled, LabelTable, read_label_table
 from outrigger_data.convert.packed_strings import PackedStrings
 from outrigger_data.convert.path_lists import read_path_list
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
 from outrigger_data.convert.single_images import Entry, write_images
-from outrigger_data.convert.splits import chosen_split, splits_of_images
+from outrigger_data.convert.splits import chosen_split, shared_levels, splits_of_images
 from outrigger_data.convert.tiling import Tiling
+from outrigger_data.convert.volume_files import format_of, without_stray_arrays
+from outrigger_data.convert.volume_patients import are_patients
+from outrigger_data.convert.volume_slices import Samples, Slicing, cut_volumes
 from outrigger_data.convert.zip_archives import Archive, is_zip
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
+from outrigger_data.images.volumes.file_kinds import is_unnamed_dicom
 from outrigger_data.progress import Skip
 from outrigger_data.shards.index import NO_LABEL
 
@@ -37,14 +42,17 @@ def shard_folder(
     label_column: str | None = None,
     na_values: Sequence[str] | None = None,
     tiling: Tiling | None = None,
+    slicing: Slicing = Slicing(),  # noqa: B008
     **options: Unpack[Options],
 ) -> Summary:
     """With `labels` and no table, an image's folder is its class."""
-    if not source.exists() or (source.is_file() and is_image_name(source.name) and not tiling):
-        raise UserError(
-            f"{source} is not a folder; give the folder that holds the images, a zip of it, a "
-            "text file that lists them, or one scene with --tile"
-        )
+    is_one = source.is_file() and _is_image(source)
+    no_folder = UserError(
+        f"{source} is not a folder; give the folder that holds the images, a zip of it, a "
+        "text file that lists them, one volume, or one scene with --tile"
+    )
+    if not source.exists() or (is_one and not tiling and not format_of(source.name)):
+        raise no_folder
     if ((label_table or label_level) and not labels) or (label_table and label_level):
         raise UserError("give only one of --no-labels, --label-table and --label-level")
     described = bool(image_column or label_column or na_values is not None)
@@ -57,7 +65,7 @@ def shard_folder(
         found: Sequence[str] | Iterator[str]
         if source.is_dir():
             found = find_images(source, job, others)
-        elif is_image_name(source.name):
+        elif is_one:
             root, found = source.parent, [source.name]
         elif is_zip(source):
             archive = stack.enter_context(Archive(source, others))
@@ -65,6 +73,8 @@ def shard_folder(
         else:
             root, found, has_columns = read_path_list(source, job)
         paths = PackedStrings(job.observer.track(found, None, "finding images"))
+        if (kept := without_stray_arrays(paths, others)) is not paths:
+            paths = PackedStrings(kept)
         if others:
             kinds = ", ".join(f"{printable(kind)} ({n:,})" for kind, n in others.most_common(5))
             job.notes.append(f"passed over files that are not named as images: {kinds}")
@@ -85,19 +95,52 @@ def shard_folder(
         if chosen := chosen_split(table.splits or in_paths, split, source, job):
             paths = PackedStrings(map(paths.__getitem__, chosen))
             numbers = [numbers[n] for n in chosen] if classes else []
-        own: Sequence[int] = numbers
         if classes:
             _check_unlabelled(label_table or source, paths, numbers, job)
-        elif labels:
-            classes, own = read_class_folders(paths, bool(in_paths), label_level, job)
-        else:
-            own = [NO_LABEL] * len(paths)
+
+        content = archive.content if archive else root.joinpath
+        if samples := cut_volumes(paths, content, job, slicing):
+            paths = PackedStrings(map(paths.__getitem__, samples.files))
+            numbers = [numbers[n] for n in samples.files] if classes else []
+        elif is_one and not tiling:
+            raise no_folder
+        own: Sequence[int] = numbers
+        if labels and not classes:
+            classes, own = _classes(paths, bool(in_paths), label_level, samples, job)
 
         def entry(number: int) -> Entry:
-            path = paths[number]
-            return Entry(archive.content(path) if archive else root / path, path)
+            if samples:
+                return Entry(samples.image(number), samples.names[number])
+            return Entry(content(paths[number]), paths[number])
 
-        return write_images(job, entry, own, classes, tiling)
+        own = own if classes else [NO_LABEL] * len(paths)
+        return write_images(job, entry, own, classes, tiling, samples.groups if samples else None)
+
+
+def _classes(
+    paths: Sequence[str],
+    has_splits: bool,
+    level: int | None,
+    samples: Samples | None,
+    job: Conversion,
+) -> tuple[list[str], Sequence[int]]:
+    """Return the classes that the folders name, unless those are patients' or series'."""
+    if level or not samples or 2 * samples.slices < len(paths):
+        return read_class_folders(paths, has_splits, level, job)
+    start = shared_levels({path.rpartition("/")[0] for path in paths})
+    outermost = (path.split("/")[:-1][start : start + 1] for path in paths)
+    # Before too, since series that every patient has would look like a second choice of classes.
+    if not are_patients(map(tuple, outermost), samples.groups):
+        classes, numbers = read_class_folders(paths, has_splits, level, job)
+        if not are_patients(numbers, samples.groups):
+            return classes, numbers
+    if any("/" in path for path in paths):
+        job.facts.append(("labels", "none, as a folder holds one patient; see --label-level"))
+    return [], []
+
+
+def _is_image(file: Path) -> bool:
+    return is_image_name(file.name) or is_unnamed_dicom(file.name, partial(open_file, file))
 
 
 def _check_unlabelled(
@@ -129,7 +172,7 @@ def find_images(root: Path, job: Conversion, others: Counter[str] | None = None)
             path = prefix + entry.name
             # DirEntry.is_dir raises on a link that points at itself.
             if not (Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()):
-                if is_image_name(entry.name):
+                if is_image_name(entry.name) or _is_image(Path(entry)):
                     yield path
                 elif entry.is_symlink() and not Path(entry).exists():
                     job.skip(Skip(path, "broken link", f"{Path(entry).readlink()} is missing"))

@@ -15,6 +15,7 @@ from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.photos import LOSSY, Photo
 from outrigger_data.images.pixel_format import PixelFormat, with_nan
 from outrigger_data.images.source_images import OtherBands, Picture, Reading, read_picture
+from outrigger_data.images.volumes.file_kinds import kind_by_name
 from outrigger_data.limits import LARGEST_IMAGE
 from outrigger_data.progress import Skip
 
@@ -79,8 +80,9 @@ class Stored(NamedTuple):
 
 
 def is_image_name(name: str) -> bool:
+    is_named = name[name.rfind(".") :].lower() in SUFFIXES or bool(kind_by_name(name))
     # macOS leaves a `._NAME` of metadata beside each file that it copies to a foreign disk.
-    return name[name.rfind(".") :].lower() in SUFFIXES and not name.startswith("._")
+    return is_named and not name.startswith("._")
 
 
 @contextmanager

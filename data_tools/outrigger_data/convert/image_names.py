@@ -6,6 +6,7 @@ from pathlib import Path
 
 from outrigger_data.convert.image_files import is_image_name
 from outrigger_data.convert.text_tables import listed_path
+from outrigger_data.images.volumes.file_kinds import kind_by_name, without_volume_suffix
 from outrigger_data.shards.class_matching import class_name
 
 _MOST_COMPARED = 100
@@ -45,21 +46,24 @@ class ImageNames:
         names = {n: path.rpartition("/")[2] for n, path in whole.items()}
         last = typed.rpartition("/")[2]
         for fits in (
-            [n for n in found if typed in (whole[n], _stem(whole[n])) and "/" in typed],
-            [n for n in found if last in (names[n], _stem(names[n]))],
+            [n for n in found if typed in (whole[n], stem_of(whole[n])) and "/" in typed],
+            [n for n in found if last in (names[n], stem_of(names[n]))],
             [n for n in found if last.casefold() == names[n].casefold()],
         ):
             found = [n for n in found if n in fits] or found
-        exact = [n for n in found if typed in (whole[n], _stem(whole[n]))]
+        exact = [n for n in found if typed in (whole[n], stem_of(whole[n]))]
         return exact or found
 
 
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if is_image_name(name) else name
+def stem_of(path: str) -> str:
+    """Return it without an image's extension, which `.nii.gz` has two of and DICOM often none."""
+    if kind_by_name(path):
+        return without_volume_suffix(path)
+    return path.rpartition(".")[0] if is_image_name(path) else path
 
 
 def _key(name: str) -> list[str]:
-    parts = _stem(class_name(listed_path(name)).casefold()).split("/")
+    parts = stem_of(class_name(listed_path(name)).casefold()).split("/")
     if number := re.fullmatch(r"0*(\d+)(\.0)?", parts[-1]):  # a spreadsheet makes 7 of 007
         parts[-1] = number[1]
     return parts

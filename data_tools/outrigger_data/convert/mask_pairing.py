@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 _GAP = re.compile(r"[-_. ]+")
+_CHANNEL = re.compile(r"_000\d$")
 _MASK_WORD = re.compile(
     r"(mask|label|lbl|seg|segmentation|ann|anno|annot|annotation|gt|groundtruth|manual)s?(\d*)"
 )
-_PHOTO_WORD = re.compile(r"(image|img|photo|sat|rgb|raw|jpe?g|png|tiff?|bmp)s?(\d*)")
+_PHOTO_WORD = re.compile(r"(image|imaging|img|photo|volume|sat|rgb|raw|jpe?g|png|tiff?|bmp)s?(\d*)")
 
 
 def is_mask_name(stem: str) -> bool:
@@ -40,6 +41,24 @@ def photos_of(masks: Collection[str], photos: Collection[str]) -> dict[str, list
     fitting |= {mask: found for mask, (found, x) in suffixed.items() if 2 * shared[x] > len(masks)}
     taken = {photo for found in fitting.values() for photo in found}
     return fitting | {mask: found for mask, (found, _) in suffixed.items() if found[0] in taken}
+
+
+def parts_of_cases(
+    images: Collection[str], dicom: Collection[str], masks: Collection[str]
+) -> dict[str, str]:
+    """Return the mask of each image that shares one with others.
+
+    Those are nnU-Net's `case_1_0000` and `case_1_0001`, and `dicom` files in a case's folder.
+    """
+    cases: dict[str, list[str]] = defaultdict(list)
+    for image in images:
+        case = _CHANNEL.sub("", image)
+        if case != image:
+            cases[case].append(image)
+        while image in dicom and (case := case.rpartition("/")[0]):
+            cases[case].append(image)
+    fitting = photos_of(masks, cases).items()
+    return {image: mask for mask, found in fitting if len(found) == 1 for image in cases[found[0]]}
 
 
 def _words(name: str) -> list[str]:

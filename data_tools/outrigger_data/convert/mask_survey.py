@@ -1,15 +1,16 @@
 """The first pass over photos with masks: finding them, and measuring each mask."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from outrigger_data.convert.class_names import read_class_names
-from outrigger_data.convert.image_files import read_file, skip_if_unreadable
+from outrigger_data.convert.image_files import Content, read_file, skip_if_unreadable
 from outrigger_data.convert.mask_values import (
     Mask,
     Orientation,
@@ -19,6 +20,8 @@ from outrigger_data.convert.mask_values import (
 )
 from outrigger_data.convert.pipeline import Conversion
 from outrigger_data.convert.segmentation_layouts import Layout, Scene, find_layout, two_folders
+from outrigger_data.convert.validation_split import groups_of
+from outrigger_data.convert.volume_slices import Samples, Slicing, cut_volumes
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
@@ -43,6 +46,7 @@ class MaskSource:
     ignore: Collection[int] | None = None
     classes: Path | None = None
     orientation: Orientation | None = None
+    slicing: Slicing = field(default_factory=Slicing)
 
     def locate(self, instances: bool) -> tuple[Path, Layout]:
         if self.source and not (self.images or self.masks):
@@ -54,9 +58,42 @@ class MaskSource:
         return two_folders(self.images, self.masks, self.split)
 
 
+class Contents(NamedTuple):
+    photo: Content
+    masks: tuple[Content, ...]
+
+
+class SceneFiles:
+    """A data set's scenes, each volume's slices among them, and what a worker needs to read one."""
+
+    def __init__(self, root: Path, scenes: list[Scene], job: Conversion, slicing: Slicing) -> None:
+        photos, masks = [one.photo for one in scenes], [one.masks[0] for one in scenes]
+        self.scenes, self._root = scenes, root
+        self._samples: Samples | None = cut_volumes(photos, root.joinpath, job, slicing, masks)
+        self._places: dict[str, int] = {}
+        if samples := self._samples:
+            self.scenes = []
+            for place, (name, file) in enumerate(zip(samples.names, samples.files, strict=True)):
+                fragment = name.removeprefix(photos[file])
+                self.scenes.append(Scene(name, tuple(x + fragment for x in scenes[file].masks)))
+                self._places[name] = place
+
+    def contents(self, photo: str, *masks: str) -> Contents:
+        if self._samples and (place := self._places[photo]) < self._samples.slices:
+            return Contents(self._samples.image(place), (self._samples.mask(place),))
+        return Contents(self._root / photo, tuple(self._root / mask for mask in masks))
+
+    def groups(self, masks: Iterable[Mask]) -> list[int]:
+        """Return a number for each, which those of one photo, volume or patient share."""
+        if samples := self._samples:
+            return [samples.groups[self._places[mask.photo]] for mask in masks]
+        return groups_of(mask.photo for mask in masks)
+
+
 @dataclass(frozen=True)
 class Survey:
     root: Path
+    files: SceneFiles
     layout: Layout
     masks: list[Mask]
     names: dict[int, str] | None
@@ -77,10 +114,11 @@ def survey(given: MaskSource, job: Conversion, instances: bool) -> Survey:
     beside = [root / name for name in NAME_FILES if given.source and (root / name).is_file()]
     file = given.classes or next(iter(beside), None)
     names = read_class_names(file) if file else None
-    scenes = list(layout.scenes(root, job))
+    files = SceneFiles(root, list(layout.scenes(root, job)), job, given.slicing)
+    scenes = ((one, files.contents(one.photo, *one.masks)) for one in files.scenes)
     masks, is_own = [], layout.regions is None and layout.class_of is None
-    measure = partial(_measure, root, layout.regions is None, is_own)
-    for results in job.map(measure, scenes, len(scenes), "measuring masks"):
+    measure = partial(_measure, layout.regions is None, is_own)
+    for results in job.map(measure, scenes, len(files.scenes), "measuring masks"):
         for result in results:
             if isinstance(result, Skip):
                 job.skip(result)
@@ -99,13 +137,13 @@ def survey(given: MaskSource, job: Conversion, instances: bool) -> Survey:
         known = {value for mask in masks for value in (*mask.pixels, *mask.colours.values())}
         if absent := ", ".join(format_value(value) for value in given.ignore if value not in known):
             job.notes.append(f"values of --ignore that occur in no mask: {absent}")
-    return Survey(root, layout, masks, names, given.orientation or _usual_orientation(masks))
+    return Survey(root, files, layout, masks, names, given.orientation or _usual_orientation(masks))
 
 
-def read_mask(root: Path, mask: Mask) -> tuple[np.ndarray, Image.Transpose | None]:
+def read_mask(content: Content, mask: Mask) -> tuple[np.ndarray, Image.Transpose | None]:
     """Return a mask's values, not yet upright, and the turn that its own EXIF asks for."""
     with skip_if_unreadable(mask.path, "mask"):
-        stored = read_label_map(read_file(root / mask.path))
+        stored = read_label_map(read_file(content))
     if not mask.read_as:
         return stored.values, stored.turn
     known = np.unique(stored.values)
@@ -113,16 +151,17 @@ def read_mask(root: Path, mask: Mask) -> tuple[np.ndarray, Image.Transpose | Non
     return meant[np.searchsorted(known, stored.values)], stored.turn
 
 
-def _measure(root: Path, colours: bool, is_own: bool, scene: Scene) -> list[Mask | Skip]:
+def _measure(colours: bool, is_own: bool, found: tuple[Scene, Contents]) -> list[Mask | Skip]:
     """`is_own` says that the values are the user's, and not those of a published data set."""
+    scene, contents = found
     with skip_if_unreadable(scene.photo):
-        stored, turn = stored_size(read_file(root / scene.photo))
+        stored, turn = stored_size(read_file(contents.photo))
     sizes: dict[Orientation, tuple[int, int]]
     sizes = {"upright": stored[::-1] if turn in decoding.SWAPS_SIDES else stored, "stored": stored}
 
-    def measure(path: str) -> Mask:
+    def measure(path: str, content: Content) -> Mask:
         with skip_if_unreadable(path, "mask"):
-            mask = read_label_map(read_file(root / path))
+            mask = read_label_map(read_file(content))
         pixels = count_values(mask.values)
         if mask.lossy:
             raise Skip(path, "lossy mask", "JPEG changes the values; export the masks as PNG")
@@ -145,9 +184,9 @@ def _measure(root: Path, colours: bool, is_own: bool, scene: Scene) -> list[Mask
         return Mask(scene.photo, path, pixels, mask.colours(pixels), fits, nodata, solid, blends)
 
     results: list[Mask | Skip] = []
-    for path in scene.masks:
+    for path, content in zip(scene.masks, contents.masks, strict=True):
         try:
-            results.append(measure(path))
+            results.append(measure(path, content))
         except Skip as skip:
             results.append(Skip(*skip.args))
     return results

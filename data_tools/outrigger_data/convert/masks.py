@@ -23,11 +23,10 @@ from outrigger_data.convert.image_files import (
     shrunk,
     shrunk_size,
 )
-from outrigger_data.convert.mask_survey import MaskSource, Survey, read_mask, survey
+from outrigger_data.convert.mask_survey import Contents, MaskSource, Survey, read_mask, survey
 from outrigger_data.convert.mask_values import Mask, background_of, nodata_of, usual_void
 from outrigger_data.convert.pipeline import Conversion, Inputs, Options, Summary
 from outrigger_data.convert.segmentation_layouts import Layout
-from outrigger_data.convert.validation_split import groups_of
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
@@ -79,13 +78,16 @@ def shard_masks(
         for value, name in sorted(counts, key=lambda one: one[0])
     ]
     job.facts.append(("per class", some(listed, "; ", CLASSES_LISTED)))
-    root, scenes = found.root, groups_of(region.mask.photo for region in regions)
-    inputs = Inputs(
-        regions.__getitem__, len(regions), lambda r: Probe(root / r.mask.photo), groups=scenes
-    )
+
+    def item(number: int) -> tuple[_Region, Contents]:
+        mask = regions[number].mask
+        return regions[number], found.files.contents(mask.photo, mask.path)
+
+    groups = found.files.groups(region.mask for region in regions)
+    inputs = Inputs(item, len(regions), lambda one: Probe(one[1].photo), groups=groups)
     compact |= job.preparation(inputs).format is not None  # a measurement has no black to cut with
     kind = "compact-pairs" if compact else "pairs"
-    return job.write(partial(_cut, root, compact), inputs, kind=kind)
+    return job.write(partial(_cut, compact), inputs, kind=kind)
 
 
 def _ignored_values(
@@ -115,10 +117,11 @@ def _large_regions(
             yield values
 
 
-def _cut(root: Path, compact: bool, preparation: Preparation, region: _Region) -> Sample:
+def _cut(compact: bool, preparation: Preparation, item: tuple[_Region, Contents]) -> Sample:
+    region, contents = item
     mask = region.mask
-    photo = open_picture(root / mask.photo, mask.photo, preparation)
-    values, own_turn = read_mask(root, mask)
+    photo = open_picture(contents.photo, mask.photo, preparation)
+    values, own_turn = read_mask(contents.masks[0], mask)
     inside = Image.fromarray(np.logical_or.reduce([values == value for value in region.values]))
     inside = decoding.turn(inside, photo.turn if region.turn_mask else own_turn)
     name = f"{mask.photo} ({PurePosixPath(mask.path).name} = {format_value(region.values[0])})"

@@ -181,7 +181,10 @@ class Conversion:
     def _with_copies(self, inputs: Inputs[Item]) -> list[int]:
         """Return each item's group, where groups that show the same image have become one."""
         groups = inputs.groups or range(inputs.total)
-        members = {group: number for number, group in enumerate(groups)}
+        own, counts = np.unique(groups, return_counts=True)
+        # A volume's first and last slices are often blank.
+        middles = np.argsort(groups, kind="stable")[counts.cumsum() - 1 - counts // 2]
+        members = dict(zip(own.tolist(), middles.tolist(), strict=True))
         probes = (inputs.probe(inputs.item(number)) for number in members.values())
         found = self.map(partial(fingerprint, self.pixels), probes, len(members), "finding copies")
         contents = {g: -1 - g if x is None else x for g, x in zip(members, found, strict=True)}

@@ -17,7 +17,7 @@ from outrigger_data.convert.image_files import (
     open_picture,
     shrunk_size,
 )
-from outrigger_data.convert.mask_survey import MaskSource, Survey, read_mask, survey
+from outrigger_data.convert.mask_survey import Contents, MaskSource, Survey, read_mask, survey
 from outrigger_data.convert.mask_values import (
     VOID,
     Mask,
@@ -49,6 +49,9 @@ class _Scene:
     turn_mask: bool
 
 
+_Item = tuple[_Scene, Contents]
+
+
 def shard_segmentation(
     source: MaskSource, out: Path, *, tiling: Tiling | None = None, **options: Unpack[Options]
 ) -> Summary:
@@ -76,12 +79,17 @@ def shard_segmentation(
     void = sorted({value for names in named for value, name in names.items() if name is None})
     values = f" ({some([format_value(value) for value in void])}); see --ignore" * bool(void)
     job.facts.append(("ignored", f"{pixels[None] / total:.1%} of the pixels{values}"))
-    root, is_scene = found.root, tiling is not None
-    inputs = Inputs(scenes.__getitem__, len(scenes), lambda s: Probe(root / s.mask.photo, is_scene))
+
+    def item(number: int) -> _Item:
+        mask = scenes[number].mask
+        return scenes[number], found.files.contents(mask.photo, mask.path)
+
+    groups, is_scene = found.files.groups(found.masks), tiling is not None
+    inputs = Inputs(item, len(scenes), lambda one: Probe(one[1].photo, is_scene), groups=groups)
     if tiling:
-        cut = partial(_cut, root, len(classes), tiling)
+        cut = partial(_cut, len(classes), tiling)
         return job.write_tiles(cut, inputs, kind="segmentation", classes=classes)
-    read = partial(_read, root, len(classes))
+    read = partial(_read, len(classes))
     return job.write(read, inputs, kind="segmentation", classes=classes)
 
 
@@ -130,10 +138,12 @@ def _name_values(
     return [name for name in dict.fromkeys(names.values()) if name not in dropped], named
 
 
-def _open(root: Path, preparation: Preparation, scene: _Scene) -> tuple[Picture, Image.Image]:
+def _open(
+    preparation: Preparation, scene: _Scene, contents: Contents
+) -> tuple[Picture, Image.Image]:
     """Return the photo and its class numbers, both upright."""
-    photo = open_picture(root / scene.mask.photo, scene.mask.photo, preparation)
-    values, turn = read_mask(root, scene.mask)
+    photo = open_picture(contents.photo, scene.mask.photo, preparation)
+    values, turn = read_mask(contents.masks[0], scene.mask)
     known, numbers = np.array(sorted(scene.numbers.items())).T
     mask = Image.fromarray(numbers.astype(np.int32)[np.searchsorted(known, values)])
     return photo, decoding.turn(mask, photo.turn if scene.turn_mask else turn)
@@ -148,14 +158,14 @@ def _sample(
     return Sample(stored, (extension, "png"), None, printable(name), remarks)
 
 
-def _read(root: Path, classes: int, preparation: Preparation, scene: _Scene) -> Sample:
-    return _sample(*_open(root, preparation, scene), classes, preparation, scene.mask.photo)
+def _read(classes: int, preparation: Preparation, item: _Item) -> Sample:
+    return _sample(*_open(preparation, *item), classes, preparation, item[0].mask.photo)
 
 
 def _cut(
-    root: Path, classes: int, tiling: Tiling, preparation: Preparation, scene: _Scene
+    classes: int, tiling: Tiling, preparation: Preparation, item: _Item
 ) -> tuple[list[Sample], int]:
-    photo, mask = _open(root, preparation, scene)
+    photo, mask = _open(preparation, *item)
     if isinstance(photo, Measured) and not (preparation.has_range or photo.image.volume_range):
         photo = with_range(photo, own_range(with_nan(photo.image, preparation.nodata)))
     boxes = [box for row in tiling.boxes(mask.height, mask.width) for box in row]
@@ -163,6 +173,6 @@ def _cut(
     for box in boxes:
         edges = box.left, box.top, box.left + box.width, box.top + box.height
         if not tiling.leaves_out(tile := cropped(photo, box), preparation):
-            name = tile_name(scene.mask.photo, box)
+            name = tile_name(item[0].mask.photo, box)
             samples.append(_sample(tile, mask.crop(edges), classes, preparation, name))
     return samples, len(boxes) - len(samples)

@@ -1,7 +1,7 @@
 """Where each segmentation data set keeps its photos and masks, and what their values mean."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,10 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from outrigger_data.convert.folder import find_images
 from outrigger_data.convert.image_files import is_image_name
-from outrigger_data.convert.mask_pairing import is_mask_name, photos_of
+from outrigger_data.convert.image_names import stem_of
+from outrigger_data.convert.mask_pairing import is_mask_name, parts_of_cases, photos_of
 from outrigger_data.convert.pipeline import Conversion
 from outrigger_data.convert.splits import chosen_split, split_of, splits_of_images, usual_name
 from outrigger_data.convert.text_tables import listed_path, read_lines
+from outrigger_data.convert.volume_files import format_of, without_stray_arrays
 from outrigger_data.errors import UserError
 from outrigger_data.images.label_maps import channels
 from outrigger_data.progress import Skip
@@ -47,6 +49,8 @@ _CITYSCAPES_NAMES = (
     "road,sidewalk,building,wall,fence,pole,traffic light,traffic sign,vegetation,terrain,sky,"
     "person,rider,car,truck,bus,train,motorcycle,bicycle"
 )
+_PARALLEL_FOLDERS = (("images", "masks"), ("images", "labels"), ("imagesTr", "labelsTr"))
+"""The last are nnU-Net's and the Medical Segmentation Decathlon's."""
 _CITYSCAPES_IDS = (7, 8, 11, 12, 13, 17, *range(19, 29), 31, 32, 33)
 
 
@@ -87,8 +91,9 @@ def _by_stem(
         found = defaultdict(list)
         other = masks if folder == photos else photos
         nested = (f"{other}/",) if other.startswith(f"{folder}/") else ()
-        for path in find_images(root / folder, job):
-            stem, file = path.rpartition(".")[0], f"{folder}/{path}"
+        paths = list(find_images(root / folder, job))
+        for path in without_stray_arrays(paths, Counter()):
+            stem, file = stem_of(path), f"{folder}/{path}"
             if stem.endswith(end) and not file.startswith(nested):
                 found[stem.removesuffix(end)].append(file)
         return found
@@ -107,6 +112,10 @@ def _by_stem(
             for stem in found:
                 rivals = (file for other in found if other != stem for file in photo_files[other])
                 masks_of[stem] += [*mask_files[mask], *rivals]
+        dicom = {stem for stem, files in photo_files.items() if format_of(files[0]) == "dicom"}
+        alone = [stem for stem in photo_files if stem not in masks_of]
+        for stem, mask in parts_of_cases(alone, dicom, mask_files.keys() - fitting.keys()).items():
+            masks_of[stem], fitting[mask] = mask_files[mask], [stem]
         names = list(photo_files)
         splits = splits_of_images(names) if regions is None else None
         for number in chosen_split(splits, split, root / photos, job) or range(len(names)):
@@ -186,7 +195,7 @@ def _forms(wanted: str | None, aug: bool, instances: bool) -> dict[str, list[Lay
         "coco-stuff": [coco],
         "ade20k": [ade],
         "cityscapes": [replace(cityscapes, names=names)],
-        "label-maps": [_by_stem("images", "masks", split=wanted)],
+        "label-maps": [_by_stem(*folders, split=wanted) for folders in _PARALLEL_FOLDERS],
     }
 
 
@@ -211,8 +220,8 @@ def find_layout(
             if (fitting := [form for form in forms if _fits(folder, form)])
         ]
         in_split = [
-            (folder, one, _by_stem("images", "masks"))
-            for folder, one, _ in found
+            (folder, one, _by_stem(form.needs[0], form.needs[1]))
+            for folder, one, form in found
             if one == "label-maps"
             and split_of(folder.relative_to(source).parts) == usual_name(split or "train")
         ]

@@ -33,6 +33,8 @@ def fingerprint(choices: PixelChoices, probe: Probe) -> int | None:
             decoding.check_pixels(raster.height * raster.width)
             bands = [n - 1 for n in source.bands if choices.bands or n - 1 != raster.alpha]
             values = raster.read(raster.whole, bands)
+            if source.stored and values.min() == values.max():
+                return None  # volumes that share a blank slice are no copies
             is_grey = (values == values[..., :1]).all()
             return digest(values[..., : 1 if is_grey else None].tobytes()) + raster.width
         return digest(read_file(probe.content))

@@ -12,6 +12,7 @@ from typing import NoReturn, Self
 from outrigger_data.convert.image_files import SYSTEM_FOLDERS, Content, is_image_name
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.volumes.file_kinds import is_unnamed_dicom
 from outrigger_data.limits import LARGEST_IMAGE
 
 _ENCRYPTED, _UTF_8 = 0x1, 0x800
@@ -36,7 +37,7 @@ class Archive:
             *folders, name = _path(member).split("/")
             if any(part.startswith(".") or part in SYSTEM_FOLDERS for part in folders):
                 continue
-            if is_image_name(name):
+            if is_image_name(name) or is_unnamed_dicom(name, partial(self._zip.open, member)):
                 images["/".join((*folders, name))] = member
             elif name and not name.startswith("."):
                 others[PurePosixPath(name).suffix.lower() or "no extension"] += 1

@@ -13,7 +13,7 @@ from PIL import Image
 
 from outrigger_data.images import decoding
 from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.measurements import USUAL_NODATA
+from outrigger_data.images.measurements import USUAL_NODATA, Measurement, encode
 from outrigger_data.images.rasters import InMemory, Raster, open_raster, reading
 
 COLOUR = 1 << 62
@@ -21,6 +21,8 @@ COLOUR = 1 << 62
 TRANSPARENT = COLOUR - 1
 _NOT_A_NUMBER = USUAL_NODATA[0]
 """Stands for NaN, and for the fill values near the limits of floats and of 64-bit integers."""
+_ROUNDING = 0.02
+_FRACTIONS = "it holds fractions; a mask needs a whole number a pixel"
 
 
 def colour(red: int, green: int, blue: int) -> int:
@@ -103,7 +105,7 @@ def _whole_numbers(values: np.ndarray, nodata: float | None) -> np.ndarray:
         missing |= values == nodata
     known = np.where(missing, 0, values)
     if values.dtype.kind == "c" or (known % 1 != 0).any():
-        raise UnreadableImage("it holds fractions; a mask needs a whole number a pixel")
+        raise UnreadableImage(_FRACTIONS)
     return np.where(missing, _NOT_A_NUMBER, known.astype(np.int64))
 
 
@@ -128,6 +130,26 @@ def _merged(bands: np.ndarray, has_alpha: bool) -> np.ndarray:
             raise several
         values[hidden] = TRANSPARENT
     return values
+
+
+def rounded(values: np.ndarray) -> np.ndarray:
+    """Return a volume's mask as whole numbers. NIfTI's scaling leaves values such as 1.004."""
+    if values.dtype.kind != "f":
+        return values
+    whole = np.rint(values)
+    with np.errstate(invalid="ignore"):
+        if (np.abs(values - whole) > _ROUNDING).any():
+            raise UnreadableImage(_FRACTIONS)
+    return whole
+
+
+def encode_label_map(values: np.ndarray) -> bytes:
+    """Return a file from which `read_label_map` gives these values, `(height, width, bands)`."""
+    if values.dtype == np.int64 and values.max() >= TRANSPARENT:  # read from colours already
+        shown = np.where(values == TRANSPARENT, 0, values)
+        colours = shown >> np.array([32, 16, 0]) & 0xFFFF
+        values = np.where(shown < COLOUR, shown, colours).astype(np.uint16)
+    return encode(Measurement(np.ascontiguousarray(values)))
 
 
 def count_values(values: np.ndarray) -> dict[int, int]:

@@ -33,8 +33,9 @@ from outrigger_data.convert.masks import MIN_AREA, shard_masks
 from outrigger_data.convert.pipeline import Summary
 from outrigger_data.convert.segmentation_layouts import LAYOUTS
 from outrigger_data.convert.tiling import Tiling
-from outrigger_data.errors import UserError
+from outrigger_data.convert.volume_slices import Slicing
 from outrigger_data.images.label_maps import format_value, parse_value
+from outrigger_data.images.volumes.numpy_arrays import checked_letters
 from outrigger_data.progress import Observer
 from outrigger_data.shards.index import Index
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES
@@ -90,7 +91,16 @@ class Source(PixelSettings, Writing):
 
 class Tiles(SettingsGroup):
     tile: CropSize | None = setting("cut each image into square tiles", None, metavar="SIZE")
-    keep_empty: bool = setting("keep tiles of one flat colour", False)
+    keep_empty: bool = setting("keep tiles of one flat colour, and blank slices", False)
+
+
+class Volumes(SettingsGroup):
+    axes: Annotated[str, BeforeValidator(checked_letters)] | None = setting(
+        "the axes of .npy arrays and plain TIFF stacks, such as ZYX, CYX or YXZ: Y and X are an "
+        "image's, C holds bands, and Z and T slices (default: by the shape)",
+        None,
+        metavar="LETTERS",
+    )
 
 
 class Split(SettingsGroup):
@@ -110,7 +120,7 @@ class Columns(SettingsGroup):
     )
 
 
-class WithMasks(Split, Source):
+class WithMasks(Volumes, Split, Source):
     source: AnyPath | None = Field(  # type: ignore[assignment]
         description="the data set's folder; none with --images and --masks", kw_only=False
     )
@@ -135,8 +145,8 @@ class WithMasks(Split, Source):
     )
 
 
-class Folder(Columns, Tiles, Split, Source):
-    """Shard a folder of images, a zip of one, or a list of paths.
+class Folder(Columns, Tiles, Volumes, Split, Source):
+    """Shard a folder of images or volumes (DICOM, NIfTI), a zip of one, or a list of paths.
 
     outrigger shard folder images/train shards/train
     """
@@ -245,7 +255,7 @@ class Shards:
     samples: int
     classes: list[str]
     scaling: dict[str, Any] | None
-    """The pixel format of its measured images, if any: `bands`, `range`, `nodata` and the rest."""
+    """The `bands`, `range` and `nodata` of its 16-bit, float or multispectral images, if any."""
     skipped: dict[str, int] = field(default_factory=dict)
     """How many inputs were left out, by cause."""
     notes: list[str] = field(default_factory=list)
@@ -281,7 +291,7 @@ def write_shards(options: Source) -> Shards:
 
 
 def _shards_of(index: Index) -> Shards:
-    scaling = index.pixels.to_dict() if index.pixels else None
+    scaling = index.pixels.scaling() if index.pixels else None
     return Shards(index.folder, index.samples, index.classes, scaling)
 
 
@@ -292,10 +302,13 @@ def _converter_keywords(options: Source) -> dict[str, Any]:
     del given["progress"]
     given = {name: value for name, value in given.items() if name not in PixelSettings.model_fields}
     given["pixels"] = options.pixel_choices()
+    slicing = Slicing(given.pop("axes", None), given.pop("keep_empty", False), "tile" in given)
     if "tile" in given:
-        given["tiling"] = Tiling(given.pop("tile"), given.pop("keep_empty"))
-    elif given.pop("keep_empty", False):
-        raise UserError("--keep-empty is about tiles; add --tile SIZE")
+        given["tiling"] = Tiling(given.pop("tile"), slicing.keep_empty)
+    if isinstance(options, Volumes):
+        given["slicing"] = slicing
+    else:
+        slicing.check_unused()
     if isinstance(options, WithMasks):
         about = {one.name: given.pop(one.name) for one in fields(MaskSource) if one.name in given}
         given["source"] = MaskSource(**about)

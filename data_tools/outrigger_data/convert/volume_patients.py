@@ -1,0 +1,34 @@
+"""Telling patients by the paths of their volumes, and their folders from those of classes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+
+from outrigger_data.images.volumes.file_kinds import without_volume_suffix
+
+_CHANNEL = re.compile(r"(?<=\d)_000\d$")
+"""nnU-Net saves each of a case's sequences under its name with this suffix."""
+_SUBJECT = re.compile(r"(?i)(?<![a-z])(sub|subj|subject|patient|case)[-_ ]?\d[a-z\d]*")
+
+
+def patient_in(path: str) -> str:
+    """Return the start of a path that one patient's volumes share, or else the volume's name.
+
+    That is `sub-01` of BIDS and its like, or a numbered folder that is repeated in the file's name.
+    """
+    if subject := _SUBJECT.search(path):
+        return path[: subject.end()]
+    folder, _, name = path.rpartition("/")
+    own = folder.rpartition("/")[2]
+    if re.search(r"\d{3}$", own) and name.startswith(own):
+        return folder
+    return _CHANNEL.sub("", without_volume_suffix(path))
+
+
+def are_patients(folders: Iterable[Hashable], patients: Iterable[int]) -> bool:
+    """Whether most folders hold one patient or one volume each, and so are no classes."""
+    held = defaultdict(set)
+    for folder, patient in zip(folders, patients, strict=True):
+        if len(held[folder]) < 2:
+            held[folder].add(patient)
+    return 2 * sum(len(own) == 1 for own in held.values()) > len(held)

@@ -1,0 +1,54 @@
+"""TIFF stacks, plain, ImageJ or OME: channels are bands, and depth and time are slices."""
+
+import math
+from typing import IO, Any
+
+import numpy as np
+
+from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.rasters import open_raster, reading
+from outrigger_data.images.volumes.numpy_arrays import checked_axes
+from outrigger_data.images.volumes.volume import Volume, check_size, with_axes
+
+
+def is_stack(stream: IO[bytes], pages_as_bands: bool, has_axes: bool) -> bool:
+    """With `has_axes`, what would be bands may be slices too."""
+    raster = open_raster(stream, pages_as_bands and not has_axes)
+    return raster is not None and (raster.frames > 1 or (has_axes and raster.bands > 1))
+
+
+def read_stack(stream: IO[bytes], axes: str | None = None, is_mask: bool = False) -> Volume:
+    """`axes` replaces those of a file that does not name its own. A mask keeps palette indices."""
+    import tifffile
+
+    if (first := open_raster(stream, indices=is_mask)) is None:
+        raise UnreadableImage("its pages hold neither grey values nor RGB")
+    if is_mask and first.lossy:
+        raise UnreadableImage("JPEG changes the values; save the masks without loss")
+    stream.seek(0)
+    with reading(), tifffile.TiffFile(stream, name="image.tif") as file:
+        alike = _alike(file.series)
+        check_size(len(alike) * math.prod(alike[0].shape) * alike[0].dtype.itemsize)
+        parts = [one.asarray(maxworkers=1) for one in alike]
+        values, own = parts[0], alike[0].axes
+        if len(parts) > 1:
+            values, own = np.stack(parts), "I" + own
+        if axes and not set(own) & set("ZTC") and values.ndim > 2:
+            own = checked_axes(axes, values.shape)
+        values = with_axes(values.astype(np.uint8) * 255 if values.dtype == bool else values, own)
+    is_rgb = first.is_rgb and "S" in own
+    return Volume(
+        values=values[..., :3] if is_rgb and first.alpha == 3 and not is_mask else values,
+        nodata=first.nodata,
+        is_rgb=is_rgb,
+        inverted=first.inverted,
+    )
+
+
+def _alike(series: list[Any]) -> list[Any]:
+    """Pages that were written one by one are each a series, as are a microscope's positions."""
+    # tifffile would fill a plane that OME keeps in another file with zeros.
+    whole = [one for one in series if None not in one.pages and not one.keyframe.is_mask]
+    if not whole:
+        raise UnreadableImage("some of its planes lie in other files; export it as one OME-TIFF")
+    return [one for one in whole if (one.shape, one.dtype) == (whole[0].shape, whole[0].dtype)]

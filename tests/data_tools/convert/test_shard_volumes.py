@@ -1,0 +1,254 @@
+"""Volumes through `shard folder` and `shard segmentation`."""
+
+import io
+import logging
+import shutil
+import tarfile
+import tracemalloc
+import warnings
+
+import numpy as np
+import pydicom
+import pytest
+import tifffile
+
+import outrigger
+from outrigger_data.errors import UserError
+from outrigger_data.images import measurements
+from outrigger_data.images.stored_masks import decode_classes
+from outrigger_data.shards.index import read_index
+from support.shard_samples import contents, encoded, labels_by_source, put, seen, stock_samples
+from support.volume_samples import PYDICOM, SERIES_AFFINE, dicom, nifti, npy, series, voxels
+
+VOXELS = voxels()
+LABELS = (VOXELS % 3).astype("u1")
+
+
+def shard(folder, files, out="out", **options):
+    for name, data in files.items():
+        put(folder / "in" / name, data)
+    return outrigger.shard(folder / "in", folder / out, **{"progress": False} | options)
+
+
+def tiff(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
+
+
+def in_order(out):
+    return sorted(stock_samples(out), key=lambda one: one["source"].partition("#")[::-1])
+
+
+def stored(out):
+    return np.stack([measurements.decode(one["tif"]).values for one in in_order(out)]).squeeze()
+
+
+def appended(values):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for plane in values:
+            writer.write(plane)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "f4"])
+def test_every_format_gives_the_same_slices(tmp_path, dtype):
+    values = voxels(high=256, dtype=dtype)
+    sources = {
+        "nifti": {"a.nii.gz": nifti(values)},
+        "npy": {"a.npy": npy(values)},
+        "plain": {"a.tif": tiff(values)},
+        "appended": {"a.tif": appended(values)},
+        "imagej": {"a.tif": tiff(values, imagej=True, metadata={"axes": "ZYX"})},
+        "ome": {"a.ome.tif": tiff(values, ome=True, metadata={"axes": "TYX"})},
+    } | ({} if dtype == "f4" else {"dicom": series(values, "a", suffix="")})
+    for name, files in sources.items():
+        out = shard(tmp_path / name, files, **({"axes": "zyx"} if name == "npy" else {}))
+        assert stored(out.path).dtype == dtype and np.array_equal(stored(out.path), values), name
+        assert out.facts["volumes"] == "1, cut into 5 slices"
+
+
+def test_a_zip_a_list_and_one_file_are_read_as_a_folder_is(tmp_path):
+    folder = shard(tmp_path, series(VOXELS, ".", suffix=".7"))
+    archive = shutil.make_archive(tmp_path / "in", "zip", tmp_path / "in")
+    assert contents(outrigger.shard(archive, tmp_path / "zip").path) == contents(folder.path)
+    put(tmp_path / "a.nii.gz", nifti(VOXELS)), put(tmp_path / "list.txt", b"a.nii.gz")
+    for name in ("a.nii.gz", "list.txt"):
+        assert np.array_equal(
+            stored(outrigger.shard(tmp_path / name, tmp_path / name[0]).path), VOXELS
+        )
+
+
+def test_ct_shares_a_range_and_mr_is_scaled_by_volume(tmp_path):
+    dim = VOXELS // np.arange(1, 6)[:, None, None].astype("i2")
+    mr = shard(tmp_path / "mr", {"a.nii.gz": nifti(dim), "b.nii.gz": nifti(dim * np.float32(500))})
+    pixels = read_index(mr.path).pixels
+    means = [pixels.levels(measurements.decode(one["tif"])).mean() for one in in_order(mr.path)]
+    assert means[::2] == pytest.approx(means[1::2], abs=0.1) and means[0] > 4 * means[-1]
+    ct = series(VOXELS, "a", RescaleSlope=1, RescaleIntercept=-1024)
+    for name, files in {"dicom": ct, "nifti": {"a.nii.gz": nifti(VOXELS - 1024)}}.items():
+        ((low, high),) = shard(tmp_path / name, files).scaling["range"]
+        assert -1024 < low < -1000 and 950 < high < 976
+
+
+def test_an_export_of_patients_has_no_classes_and_only_its_images(tmp_path):
+    for name in ("77654033/CT2", "98892001"):
+        shutil.copytree(PYDICOM / "dicomdirtests" / name, tmp_path / "in" / name)
+    strays = ("dicomdirtests/DICOMDIR", "rtplan.dcm", "rtdose.dcm", "test-SR.dcm")
+    files = {name.rpartition("/")[2]: (PYDICOM / name).read_bytes() for name in strays}
+    out = shard(tmp_path, files, strict=True)
+    assert (out.samples, out.classes) == (11, []) and "--label-level" in out.facts["labels"]
+    assert out.facts["volumes"] == "4, cut into 11 slices"  # the two scouts are not parallel
+    assert shard(tmp_path, {}, "forced", label_level=1).classes == ["77654033", "98892001"]
+
+
+def test_a_patient_stays_on_one_side_with_its_class(tmp_path):
+    files = {}
+    for n in range(16):
+        tags = {"PatientID": f"p{n // 2}", "SeriesInstanceUID": f"1.{n}", "Modality": "MR"}
+        values = voxels(n)
+        values[[0, -1]] = 0
+        files |= series(values, f"{'ill' if n < 8 else 'well'}/s{n:02}", **tags)
+    out = shard(tmp_path, files, val_share=0.25, val_out=tmp_path / "val", keep_empty=True)
+    train, val = labels_by_source(out.path), labels_by_source(out.val.path)
+    assert sorted(val.values()) == ["ill"] * 10 + ["well"] * 10
+    patients = [{int(name.split("/")[1][1:]) // 2 for name in side} for side in (train, val)]
+    assert not patients[0] & patients[1]
+
+
+@pytest.mark.parametrize("name", ["sub-0{0}/{1}", "Brats_00{0}/Brats_00{0}_{1}", "b{0}_000{1}"])
+def test_a_subjects_nifti_files_stay_together_and_make_no_class(tmp_path, name):
+    files = {f"{name.format(n // 2, n % 2)}.nii.gz": nifti(voxels(n)) for n in range(8)}
+    out = shard(tmp_path, files, val_share=0.25, val_out=tmp_path / "val")
+    held = sorted({list(files).index(x.partition("#")[0]) for x in labels_by_source(out.val.path)})
+    assert out.classes == [] and len(held) == 2 and held[0] // 2 == held[1] // 2
+
+
+def test_blank_slices_are_counted_and_damaged_files_skipped(tmp_path):
+    values = VOXELS.copy()
+    values[0], values[1] = 0, 700
+    files = series(values, "a", Modality="MR") | {"b.nii.gz": nifti(VOXELS)[:-99], "c.dcm": b""}
+    files["a/IM1.dcm"] = files["a/IM1.dcm"][:-30]
+    out = shard(tmp_path, files)
+    assert np.array_equal(stored(out.path), values[1:4])
+    assert out.facts["empty slices"].startswith("1 left out")
+    assert out.skipped == {"unreadable image": 2, "unreadable volume": 1}
+    assert shard(tmp_path, {}, "all", keep_empty=True).samples == 4
+    with pytest.raises(UserError, match="no image or volume was usable .*b.nii: .*NIfTI header"):
+        shard(tmp_path / "none", {"b.nii": b"text"})
+
+
+def test_arrays_are_images_only_alone_and_unclear_ones_stop(tmp_path):
+    photo = {"a.png": encoded(LABELS[0]), "features.npy": npy(VOXELS[0])}
+    assert shard(tmp_path / "photos", photo).samples == 1
+    with pytest.raises(UserError, match="keep_empty is about tiles and slices"):
+        shard(tmp_path / "photos", {}, "again", keep_empty=True)
+    with pytest.raises(UserError, match="a.npy: its shape is .* if it has 5 slices"):
+        shard(tmp_path, {"a.npy": npy(VOXELS)})
+    assert np.array_equal(stored(shard(tmp_path, {}, axes="CYX").path), np.moveaxis(VOXELS, 0, 2))
+    pages = shard(tmp_path / "pages", {"a.tif": tiff(VOXELS)}, bands=(3, 2, 1))
+    assert np.array_equal(stored(pages.path), np.moveaxis(VOXELS[2::-1], 0, 2))
+
+
+def test_colour_frames_are_photos(tmp_path):
+    out = shard(tmp_path, {"a.dcm": (file := PYDICOM / "SC_rgb_rle_2frame.dcm").read_bytes()})
+    frames = [seen(out.path)[f"a.dcm#slice={n}"] for n in range(2)]
+    assert out.scaling is None and np.array_equal(frames, pydicom.dcmread(file).pixel_array)
+
+
+def test_no_tag_that_identifies_a_patient_gets_out(tmp_path, capfd, caplog):
+    planted = {
+        "PatientName": "Zebedee^Quill",
+        "PatientID": "ZEBEDEE-1",
+        "InstitutionName": "St Zebedee",
+        "PatientBirthDate": "19170425",
+        "StudyInstanceUID": "1.2.917042",
+        "SeriesInstanceUID": "1.2.917042.1",
+    }
+    files = series(VOXELS, "a", **planted)
+    good = dicom(VOXELS[0], **planted, RescaleSlope="7654321", SpecificCharacterSet="ISO_IR 192")
+    # pydicom quotes each of these in a warning or in an exception.
+    files["slope"] = good.replace(b"7654321", b"Zebedee")
+    files["charset"] = good.replace(b"ISO_IR 192", b"Zebedee 19")
+    files["colours"] = good.replace(b"MONOCHROME2", b"ZEBEDEEZEBE")
+    files["syntax"] = good.replace(b"1.2.840.10008.1.2\0", b"1.2.917042.1008.12")
+    files["uid"] = good.replace(b"1.2.917042.1", b"Zebedee.0001")
+    files["cut"] = good[:-50]
+    caplog.set_level(logging.DEBUG)
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        out = shard(tmp_path, files, progress=True)
+        with pytest.raises(UserError) as error:
+            shard(tmp_path, {}, "strict", strict=True)
+    assert out.samples == 7 and out.skipped == {"unreadable image": 4}
+    said = f"{out} {error.value} {capfd.readouterr()} {caplog.text} {[str(x) for x in warned]}"
+    everything = (said.encode() + b"".join(contents(out.path).values())).lower()
+    assert not [word for word in (b"zebedee", b"quill", b"917042") if word in everything]
+    named = shard(tmp_path / "named", series(VOXELS, "zebedee_q", **planted))
+    assert any("name or ID in their path" in note for note in named.notes)
+
+
+CASES = {
+    "reoriented": {"images/a.nii.gz": nifti(VOXELS), "masks/a.nii.gz": nifti(LABELS, "PIL")},
+    "nnU-Net": {"imagesTr/a_1_0000.nii.gz": nifti(VOXELS), "labelsTr/a_1.nii.gz": nifti(LABELS)},
+    "scaled": {
+        "images/a.nii.gz": nifti(VOXELS),
+        "labels/a_seg.nii.gz": nifti(LABELS.astype("f4"), dtype="u1"),
+    },
+    "series": series(VOXELS, "images/a/ct", suffix="") | {"masks/a.nii.gz": nifti(LABELS)},
+    "slice by slice": series(VOXELS, "images/a")
+    | {f"masks/a/IM{5 - z}.png": encoded(plane) for z, plane in enumerate(LABELS)},
+    "stacks": {"images/a.tif": tiff(VOXELS), "masks/a.tif": appended(LABELS)},
+    "stack and array": {"images/a.tif": tiff(VOXELS), "masks/a.npy": npy(LABELS.astype(int))},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_masks_are_sliced_as_their_images(tmp_path, case):
+    out = shard(tmp_path, CASES[case], kind="segmentation", strict=True)
+    assert out.classes == ["0", "1", "2"] and np.array_equal(stored(out.path), VOXELS)
+    assert np.array_equal([decode_classes(one["mask.png"]) for one in in_order(out.path)], LABELS)
+
+
+def test_a_mask_that_does_not_fit_is_skipped_with_the_cause(tmp_path, capsys):
+    moved = SERIES_AFFINE + np.eye(4, k=3) * 3
+    masks = [nifti(LABELS[1:]), nifti(LABELS, affine=moved), nifti(LABELS / 2), nifti(LABELS)]
+    files = {f"masks/{n}.nii.gz": mask for n, mask in enumerate(masks)}
+    files |= {f"images/{n}.nii.gz": nifti(VOXELS) for n in range(5)}
+    assert shard(tmp_path, files, kind="segmentation", progress=True).samples == 5
+    said = " ".join(capsys.readouterr().err.split())
+    for cause in (
+        "is 10×12×4, and its image is 10×12×5",
+        "4.0 voxels",
+        "fractions",
+        "missing mask",
+    ):
+        assert cause in said
+
+
+def test_segmented_volumes_split_whole_and_make_tiles_and_pairs(tmp_path):
+    files = {f"images/{n}.nii.gz": nifti(voxels(n, (3, 16, 32))) for n in range(4)}
+    files |= {f"masks/{n}.nii.gz": nifti(voxels(n, (3, 16, 32)) % 2) for n in range(4)}
+    for n, (options, each) in enumerate([({}, 3), ({"tile": 16}, 6), ({"kind": "masks"}, 3)]):
+        split = {"kind": "segmentation", "val_share": 0.25, "val_out": tmp_path / f"val{n}"}
+        val = shard(tmp_path, files, f"out{n}", **split | options).val
+        assert val.samples == each
+        assert len({one["source"].partition("#")[0] for one in stock_samples(val.path)}) == 1
+
+
+def test_memory_does_not_grow_with_the_number_of_volumes(tmp_path):
+    def peak(count):
+        files = {f"{n}.npy": npy(voxels(n, (17, 256, 128))) for n in range(count)}
+        tracemalloc.start()
+        shard(tmp_path / str(count), files, range=(0, 1), nodata=0)
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(32)[0] < peak(16)[0] + 4e6  # the further volumes have 18 MB
+
+
+def test_the_hippocampus_folders_need_no_flag(tmp_path, shared_data):
+    with tarfile.open(shared_data / "hippocampus.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    out = outrigger.shard(tmp_path / "hippocampus/val", tmp_path / "out", kind="segmentation")
+    assert out.classes == ["0", "1", "2"] and not out.skipped and out.scaling["scale"] == "image"
+    pixels = read_index(out.path).pixels
+    for one in stock_samples(out.path)[:50]:
+        assert np.ptp(pixels.levels(measurements.decode(one["tif"]))) > 60
