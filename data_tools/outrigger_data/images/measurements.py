@@ -1,28 +1,27 @@
-"""An image as its instrument measured it, and the lossless TIFF in which a shard holds it."""
+"""An image as its instrument measured it, from a window of a file or from a shard's sample."""
 
 import io
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Literal
+from math import inf
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from outrigger_data.images import decoding
+from outrigger_data.images import decoding, stored_tiffs
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.images.numpy_arrays import NPY
-from outrigger_data.images.rasters import GDAL_NODATA, Box, Raster, open_raster, reading
+from outrigger_data.images.rasters import Box, Raster, check_size, open_raster, reading
+from outrigger_data.images.stored_tiffs import StoredTiff
 
 Ranges = tuple[tuple[float, float], ...]
 """For each band, the values that become black and white."""
 Scale = Literal["set", "image"]
 
 EXTENSION = "tif"
-SOFTWARE = "outrigger-measurement 1"
-"""It marks a TIFF whose description is ours, and gives that format's version."""
-_HEADER_BYTES = 1 << 16
+SOFTWARE = stored_tiffs.SOFTWARE
 USUAL_NODATA = (-9999, -32768)
 """These, and floats near their type's limits, are fill even in a file that does not say so."""
 _STEPS = {
@@ -72,49 +71,40 @@ class Measurement:
 
 
 def encode(image: Measurement) -> bytes:
-    import tifffile
-
-    values, bands = image.values, image.values.shape[2]
-    facts = {name: value for name, value in vars(image).items() if name not in ("values", "nodata")}
-    tifffile.imwrite(
-        file := io.BytesIO(),
-        values if bands > 1 else values[..., 0],
-        photometric="minisblack",
-        planarconfig="contig" if bands > 1 else None,
-        compression="zlib",
-        predictor=values.dtype.itemsize < 8,
-        rowsperstrip=len(values),
-        description=json.dumps(facts),
-        software=SOFTWARE,
-        metadata=None,
-        extratags=[] if image.nodata is None else [(GDAL_NODATA, "s", 0, repr(image.nodata), True)],
-    )
-    return file.getvalue()
+    facts = {
+        "is_rgb": bool(image.is_rgb),
+        "inverted": bool(image.inverted),
+        "scale": image.scale,
+        "volume_range": image.volume_range,
+        "is_masked": image.is_masked,
+    }
+    return stored_tiffs.write(StoredTiff(image.values, image.nodata, facts))
 
 
 def decode(data: bytes) -> Measurement | None:
     """Read a sample of any shard. None is an ordinary 8-bit photo, for `decoding.decode`."""
-    if data.startswith(b"II*\0") and SOFTWARE.encode() in data[:_HEADER_BYTES]:
-        return _decode_ours(data)
-    raster = open_raster(io.BytesIO(data))
-    if raster is None:
+    if data.startswith(b"\xff\xd8") or (data.startswith(b"\x89PNG") and data[24:25] != b"\x10"):
         return None
-    decoding.check_pixels(raster.height * raster.width)
+    if stored := stored_tiffs.read(data):
+        with reading():
+            return _with_facts(*stored)
+    if (raster := open_raster(io.BytesIO(data))) is None:
+        return None
+    check_size(raster.height, raster.width, raster.bands, raster.dtype)
     if raster.is_ordinary and not data.startswith(NPY):
         return None
     return measure(raster, raster.whole)
 
 
-def _decode_ours(data: bytes) -> Measurement:
-    import tifffile
-
-    with reading(), tifffile.TiffFile(io.BytesIO(data)) as file:
-        page = file.pages.first
-        facts, nodata = json.loads(page.description), page.tags.valueof(GDAL_NODATA)
-        if ranges := facts["volume_range"]:
-            facts["volume_range"] = tuple(map(tuple, ranges))
-        values = np.atleast_3d(page.asarray(maxworkers=1))
-        return Measurement(values, None if nodata is None else float(nodata), **facts)
+def _with_facts(values: np.ndarray, nodata: float | None, facts: dict[str, Any]) -> Measurement:
+    if (ranges := facts["volume_range"]) is not None:
+        ranges = tuple((float(low), float(high)) for low, high in ranges)
+        if len(ranges) != values.shape[2] or not all(-inf < a < b < inf for a, b in ranges):
+            raise ValueError("its volume's range does not fit its bands")
+    if (scale := facts["scale"]) not in (None, "set", "image"):
+        raise ValueError("its scale is unknown")
+    is_rgb, inverted, is_masked = (bool(facts[n]) for n in ("is_rgb", "inverted", "is_masked"))
+    return Measurement(values, nodata, is_rgb, inverted, scale, ranges, is_masked)
 
 
 def measure(raster: Raster, box: Box, bands: Sequence[int] | None = None) -> Measurement:
@@ -148,7 +138,7 @@ def measure(raster: Raster, box: Box, bands: Sequence[int] | None = None) -> Mea
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
     image = Measurement(values, nodata, is_rgb, raster.inverted)
     if valid is not None and not valid.all():
-        image = _masked(image, np.broadcast_to(valid, values.shape))
+        image = masked(image, np.broadcast_to(valid, values.shape))
     return replace(image, values=np.ascontiguousarray(upright(image.values, raster.turn)))
 
 
@@ -177,7 +167,7 @@ def _both(one: np.ndarray | None, other: np.ndarray | None) -> np.ndarray | None
     return other if one is None else one if other is None else one & other
 
 
-def _masked(image: Measurement, valid: np.ndarray) -> Measurement:
+def masked(image: Measurement, valid: np.ndarray) -> Measurement:
     """Give the other pixels NaN, or in integers a nodata value that no valid pixel has."""
     values = image.values
     if values.dtype.kind == "f":

@@ -16,10 +16,12 @@ from PIL import Image
 from outrigger_data.images import decoding
 from outrigger_data.images.decoding import MAX_PIXELS, UnreadableImage
 from outrigger_data.images.numpy_arrays import NPY, read_npy
+from outrigger_data.limits import LARGEST_SEGMENT, MOST_BANDS
 
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG = b"\x89PNG"
-_JPEG_2000 = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
+CODESTREAM = b"\xff\x4f\xff\x51"
+_JPEG_2000 = (b"\0\0\0\x0cjP  ", CODESTREAM)
 _PNM = re.compile(rb"P[2356](?:(?:\s|#[^\n]*\n)+(\d{1,9})){3}\s")
 GDAL_NODATA = 42113
 MOST_TRANSLUCENT = 0.25
@@ -145,6 +147,32 @@ class InMemory(Raster):
         return self._values[top : top + height, left : left + width, list(bands)]
 
 
+class BandStreams(io.BytesIO):
+    """The open files of a scene, by band. It stands where one file would, and has no bytes."""
+
+    def __init__(self, streams: dict[str, IO[bytes]]) -> None:
+        super().__init__()
+        self.streams = streams
+
+    def close(self) -> None:
+        for stream in self.streams.values():
+            stream.close()
+        super().close()
+
+
+def check_size(height: int, width: int, bands: int, dtype: np.dtype) -> None:
+    """Refuse what is too large to decode whole."""
+    decoding.check_pixels(height * width)
+    if not 0 < bands <= MOST_BANDS:
+        raise UnreadableImage(f"it has {bands:,} bands, and the limit is {MOST_BANDS:,}")
+    if not height * width:
+        raise UnreadableImage("it has no pixels")
+    if height * width * bands * dtype.itemsize > LARGEST_SEGMENT:
+        raise UnreadableImage(
+            f"its values are over the limit of {LARGEST_SEGMENT >> 30} GiB; cut it with --tile"
+        )
+
+
 def is_tiff(stream: IO[bytes]) -> bool:
     stream.seek(0)
     return stream.read(4) in _TIFF
@@ -161,6 +189,10 @@ def open_raster(
     With `indices`, as for a mask, that includes TIFFs with a palette or with fewer than 8 bits.
     """
     with reading():
+        if isinstance(stream, BandStreams):
+            from outrigger_data.images.stacked_bands import StackedBands
+
+            return StackedBands(stream, most_pixels)
         if is_tiff(stream):
             from outrigger_data.images.tiff_layouts import open_tiff  # tifffile is slow to import
 
@@ -174,7 +206,7 @@ def open_raster(
             size = int.from_bytes(head[16:20]) * int.from_bytes(head[20:24])
             return _png_16_bit(_rest(head, stream, size, most_pixels))
         if head.startswith(_JPEG_2000):
-            return _jpeg_2000(head + stream.read(), most_pixels)
+            return _jpeg_2000(stream, most_pixels)
         if (match := _PNM.match(head)) and int(match[1]) > 255:
             import cv2  # slow to import, seldom needed
 
@@ -196,15 +228,25 @@ def _png_16_bit(data: bytes) -> Raster:
     return InMemory(imagecodecs.png_decode(data), turn=turn)
 
 
-def _jpeg_2000(data: bytes, most_pixels: int) -> Raster | None:
+def _jpeg_2000(stream: IO[bytes], most_pixels: int) -> Raster | None:
     import imagecodecs
 
-    size = data[data.index(_JPEG_2000[1]) + 8 :][:35]  # the SIZ marker's fields
+    from outrigger_data.images.jpeg_2000_windows import open_tiled
+
+    stream.seek(0)
+    if CODESTREAM not in (head := stream.read(1 << 16)):  # behind long metadata
+        head += stream.read()
+    start = head.index(CODESTREAM)
+    stream.seek(start + 8)
+    size = stream.read(35)  # the SIZ marker's fields
     bands, bits_less_one = int.from_bytes(size[32:34]), size[34]
     if bits_less_one < 8 and bands <= 4:
         return None
+    if bands == 1 and (tiled := open_tiled(stream, start)):
+        return tiled
+    stream.seek(0)
     decoding.check_pixels(int.from_bytes(size[:4]) * int.from_bytes(size[4:8]), most_pixels)
-    return InMemory(imagecodecs.jpeg2k_decode(data), is_rgb=bands == 3, alpha=None)
+    return InMemory(imagecodecs.jpeg2k_decode(stream.read()), is_rgb=bands == 3, alpha=None)
 
 
 @contextmanager
