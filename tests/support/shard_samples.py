@@ -7,6 +7,7 @@ import numpy as np
 import webdataset
 from PIL import Image
 
+from outrigger_data.images import measurements
 from outrigger_data.images.decoding import EXTENSIONS, decode
 from outrigger_data.shards.index import read_index
 from outrigger_data.shards.writer import Sample
@@ -47,11 +48,19 @@ def samples(count, first=0):
 
 def seen(folder):
     """Return each sample's pixels as the encoder's loader decodes them, by source."""
-    images = {}
+    images, format = {}, read_index(folder).pixels
     for sample in stock_samples(folder):
         field = next(name for name in EXTENSIONS.values() if name in sample)
-        images[sample["source"]] = decode(sample[field])
+        images[sample["source"]] = shown_in(format, sample[field])
     return images
+
+
+def shown_in(format, data):
+    """Return a stored image as uint8 `(height, width, channels)`."""
+    if not (image := format and measurements.decode(data)):
+        return decode(data)
+    levels = np.rint(format.levels(image, format.bands)).astype(np.uint8)
+    return np.broadcast_to(levels, (*levels.shape[:2], format.channels))
 
 
 def labels_by_source(folder):

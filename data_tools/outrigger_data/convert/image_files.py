@@ -13,7 +13,7 @@ from PIL import Image
 from outrigger_data.images import decoding, measurements
 from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.photos import LOSSY, Photo
-from outrigger_data.images.pixel_format import PixelFormat, with_nan
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.images.source_images import OtherBands, Picture, Reading, read_picture
 from outrigger_data.images.volumes.file_kinds import kind_by_name
 from outrigger_data.limits import LARGEST_IMAGE
@@ -151,7 +151,7 @@ def _averaged(image: Measurement, size: tuple[int, int], nodata: float | None) -
     import cv2  # slow to import, seldom needed
 
     out = np.empty((size[1], size[0], image.values.shape[2]), image.values.dtype)
-    missing = np.isnan(with_nan(image, nodata))
+    missing = np.isnan(image.floats(nodata))
     for band in range(out.shape[2]):
         values, gaps = image.values[..., band], missing[..., band]
         total, share = (

@@ -31,7 +31,8 @@ from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
 from outrigger_data.images.label_maps import format_value
-from outrigger_data.images.source_images import Measured, masked
+from outrigger_data.images.measurements import masked
+from outrigger_data.images.source_images import Measured
 from outrigger_data.images.stored_masks import encode_region
 from outrigger_data.progress import Skip
 from outrigger_data.shards.writer import Sample
@@ -134,9 +135,10 @@ def _cut(compact: bool, preparation: Preparation, item: tuple[_Region, Contents]
         stored = data, encode_region(inside)
         return Sample(stored, (extension, "png"), None, printable(name), remarks)
     if isinstance(photo, Measured):  # one among photos, whose black is nodata
-        small, region_of = shrunk(photo, preparation), np.asarray(inside)
+        small = shrunk(photo, preparation)
         assert isinstance(small, Measured)
-        cuts = (masked(small.image, gone, preparation.nodata) for gone in (~region_of, region_of))
+        kept = np.broadcast_to(np.asarray(inside)[..., None], small.image.values.shape)
+        cuts = (masked(small.image, valid) for valid in (kept, ~kept))
         anchor, rest = (
             for_shard(replace(small, image=cut, data=None), preparation, name) for cut in cuts
         )

@@ -11,8 +11,9 @@ from outrigger_data.convert.image_files import Probe, open_file
 from outrigger_data.convert.tiling import Tiling, bounds
 from outrigger_data.images import decoding
 from outrigger_data.images.measurements import Ranges
-from outrigger_data.images.pixel_format import PixelChoices, PixelFormat, with_nan
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.images.pixel_survey import sampled, survey
+from outrigger_data.images.rasters import Box
 from outrigger_data.images.robust_ranges import own_range, some_pixels
 from outrigger_data.images.source_images import Measured, Reading, SourceImage, open_unless_photo
 from outrigger_data.limits import LARGEST_WHOLE_SCENE
@@ -29,23 +30,22 @@ def sample_pixels(reading: Reading, pieces: int, probe: Probe) -> Measured | str
     most = LARGEST_WHOLE_SCENE if probe.is_scene else decoding.MAX_PIXELS
     # What is wrong with a file is reported when it is written.
     with suppress(decoding.UnreadableImage, OSError, Skip), open_file(probe.content) as stream:
-        if not (source := open_unless_photo(stream, reading, most)):
+        if not (source := open_unless_photo(stream, reading, most)) or source.is_photo:
             return PHOTO
         if probe.is_scene:
-            return _sample_scene(source, pieces) or PHOTO
+            return _sample_scene(source, pieces)
         decoding.check_pixels(source.raster.height * source.raster.width)
-        picture = source.read(source.raster.whole)
-        if isinstance(picture, Measured):
-            return replace(picture, image=sampled(picture.image))
-        return PHOTO
+        whole = _read(source, source.raster.whole)
+        return replace(whole, image=sampled(whole.image))
     return None
 
 
 def scene_range(source: SourceImage, nodata: float | None) -> Ranges | None:
     """Return the range by which `--scale image` scales all the tiles of a scene alike."""
-    if not (found := _sample_scene(source, MOST_PIECES)):
+    if source.is_photo:
         return None
-    return found.image.volume_range or own_range(with_nan(found.image, nodata))
+    found = _sample_scene(source, MOST_PIECES)
+    return found.image.volume_range or own_range(found.image.floats(nodata))
 
 
 def format_of(found: Sequence[Measured], choices: PixelChoices) -> PixelFormat | None:
@@ -57,28 +57,27 @@ def format_of(found: Sequence[Measured], choices: PixelChoices) -> PixelFormat |
     return survey((one.image for one in found), choices, held)
 
 
-def _sample_scene(source: SourceImage, pieces: int) -> Measured | None:
-    """Squares of one value are left out, unless there are no others. None is a photo."""
+def _sample_scene(source: SourceImage, pieces: int) -> Measured:
+    """Squares of one value are left out, unless there are no others."""
     boxes = [bounds(piece) for piece in Tiling(_SIDE).pieces(source.raster)]
     parts: list[np.ndarray] = []
-    first = None
     for number in np.random.RandomState(0).permutation(len(boxes)):
-        piece = source.read(boxes[number])
-        if not isinstance(piece, Measured):
-            return None
-        values = piece.image.values
+        values = (piece := _read(source, boxes[number])).image.values
         tops, lefts = (range(0, side, _SIDE) for side in values.shape[:2])
         squares = (values[y : y + _SIDE, x : x + _SIDE] for y in tops for x in lefts)
-        if varied := [some_pixels(one) for one in squares if (one != one[0, 0]).any()]:
-            if not parts:  # whose bands the others get
-                first, source = (
-                    piece,
-                    replace(source, reading=replace(source.reading, bands=values.shape[2])),
-                )
-            parts.append(some_pixels(np.concatenate(varied)))
-        first = first or piece
+        varied = [some_pixels(one) for one in squares if (one != one[0, 0]).any()]
+        if varied:
+            pixels = some_pixels(np.concatenate(varied))
+            # Nodata goes now, since under a mask its value may differ from piece to piece.
+            known = ~np.isnan(replace(piece.image, values=pixels).floats()).all(axis=1)
+            parts += [pixels[known]] if known.any() else []
         if len(parts) == pieces:
             break
-    assert first
-    values = np.concatenate(parts)[:, None] if parts else first.image.values
-    return replace(first, image=sampled(replace(first.image, values=values)))
+    image = replace(piece.image, values=np.concatenate(parts)[:, None]) if parts else piece.image
+    return replace(piece, image=sampled(image))
+
+
+def _read(source: SourceImage, box: Box) -> Measured:
+    picture = source.read(box)
+    assert isinstance(picture, Measured)
+    return picture

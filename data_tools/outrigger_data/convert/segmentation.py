@@ -33,7 +33,6 @@ from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
 from outrigger_data.images.label_maps import COLOUR, format_value, parse_value
-from outrigger_data.images.pixel_format import with_nan
 from outrigger_data.images.robust_ranges import own_range
 from outrigger_data.images.source_images import Measured, Picture
 from outrigger_data.images.stored_masks import IGNORED, encode_classes
@@ -167,7 +166,7 @@ def _cut(
 ) -> tuple[list[Sample], int]:
     photo, mask = _open(preparation, *item)
     if isinstance(photo, Measured) and not (preparation.has_range or photo.image.volume_range):
-        photo = with_range(photo, own_range(with_nan(photo.image, preparation.nodata)))
+        photo = with_range(photo, own_range(photo.image.floats(preparation.nodata)))
     boxes = [box for row in tiling.boxes(mask.height, mask.width) for box in row]
     samples = []
     for box in boxes:

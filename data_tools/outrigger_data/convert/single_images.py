@@ -96,7 +96,6 @@ def _plan(
         with skip_if_unreadable(entry.where or entry.source), open_file(entry.content) as stream:
             if is_tiff(stream):
                 source = open_source(stream, preparation.reading)
-                source.read(Box(0, 0, 1, 1))  # a scene of other bands is skipped once
                 whole = _own_range(source, preparation)
                 return [(number, boxes, whole) for boxes in tiling.pieces(source.raster)]
     return [(number, None, None)]

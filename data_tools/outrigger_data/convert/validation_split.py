@@ -31,8 +31,7 @@ def fingerprint(choices: PixelChoices, probe: Probe) -> int | None:
         with suppress(decoding.UnreadableImage), open_file(probe.content) as stream:
             raster = (source := open_source(stream, Reading(choices))).raster
             decoding.check_pixels(raster.height * raster.width)
-            bands = [n - 1 for n in source.bands if choices.bands or n - 1 != raster.alpha]
-            values = raster.read(raster.whole, bands)
+            values = raster.read(raster.whole, [n - 1 for n in source.bands if n <= raster.bands])
             if source.stored and values.min() == values.max():
                 return None  # volumes that share a blank slice are no copies
             is_grey = (values == values[..., :1]).all()

@@ -1,14 +1,15 @@
 """The pixel format: which bands a data set holds or a model takes, and how values become levels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from outrigger_data.errors import some
+from outrigger_data.errors import UserError, some
 from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.measurements import USUAL_NODATA, Measurement, Ranges, Scale
+from outrigger_data.images.measurements import Measurement, Ranges, Scale
 from outrigger_data.images.robust_ranges import own_range
 from outrigger_data.limits import MOST_BANDS
 
@@ -73,12 +74,16 @@ class PixelFormat:
         held, count = held or tuple(range(1, self.measured + 1)), image.values.shape[2]
         if count != len(held) and not (count == 1 and self.is_rgb):
             raise UnreadableImage(f"it has {count} bands, and the others have {len(held)}")
+        if not set(self.bands) <= set(held):
+            raise UserError(
+                f"{self.describe_bands()} are needed, and the data no longer has them all; shard "
+                "or index it again with those"
+            )
         places = [0] * len(self.bands) if count == 1 else [*map(held.index, self.bands)]
         if places != [*range(count)]:
-            whole = image.volume_range and tuple(image.volume_range[n] for n in places)
-            image = replace(image, values=image.values.take(places, axis=2), volume_range=whole)
+            image = picked(image, places)
         has_nodata = _may_have_nodata(image, self.nodata)
-        values = with_nan(image, self.nodata) if has_nodata else image.values
+        values = image.floats(self.nodata) if has_nodata else image.values
         low, high = np.array(self._ranges(image, values), float).T
         if count == 1:  # grey stays grey among colour images
             low, high = np.full_like(low, low.min()), np.full_like(high, high.max())
@@ -103,6 +108,10 @@ class PixelFormat:
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON gives them back."""
         return {name: _as_lists(value) for name, value in asdict(self).items()}
+
+    def scaling(self) -> dict[str, Any]:
+        """Return the part of `to_dict` that says how values become levels."""
+        return {name: self.to_dict()[name] for name in ("bands", "range", "nodata")}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Self:
@@ -161,25 +170,23 @@ class PixelChoices:
     """How many bands the instrument of `--range-from` has."""
 
 
-def with_nan(image: Measurement, nodata: float | None) -> np.ndarray:
-    """Return floats, with NaN for nodata. An 8-bit pixel is nodata only if all its bands are.
-
-    Otherwise, with a fill of 255, every saturated colour would lose a band.
-    """
-    values = image.floats(nodata)
-    if image.values.dtype != np.uint8:
-        return values
-    return np.where(np.isnan(values).all(axis=2, keepdims=True), values, image.values)
+def picked(image: Measurement, places: Sequence[int]) -> Measurement:
+    """Return it with only these of its bands, counted from 0."""
+    return replace(
+        image,
+        values=image.values.take(places, axis=2),
+        is_rgb=image.is_rgb and [*places[:3]] == [0, 1, 2],
+        volume_range=image.volume_range and tuple(image.volume_range[n] for n in places),
+    )
 
 
 def _may_have_nodata(image: Measurement, nodata: float | None) -> bool:
     """The extremes rule it out for most images, at a fraction of the cost of looking for it."""
-    nodata = image.nodata if nodata is None else nodata
-    if image.values.dtype.kind == "u" and nodata is None:
+    fills = image.fills(nodata)
+    if image.values.dtype.kind == "u" and max(fills) < 0:
         return False
     least, most = image.values.min(), image.values.max()
     with np.errstate(over="ignore"):
-        fills = USUAL_NODATA if nodata is None else (nodata,)
         is_between = any(least <= fill <= most for fill in fills)
     return is_between or not -1e38 < float(least) <= float(most) < 1e38
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from outrigger_data.errors import UserError
 from outrigger_data.images.measurements import Measurement, Ranges, Scale
-from outrigger_data.images.pixel_format import PixelChoices, PixelFormat, with_nan
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.images.robust_ranges import robust_range, some_pixels
 from outrigger_data.limits import MOST_BANDS
 
@@ -52,7 +52,7 @@ def survey(
     ranged = [one for one in found if one.values.dtype != np.uint8] or found
     places = [own.index(band) for band in bands]
     pixels = [
-        np.broadcast_to(with_nan(one, choices.nodata)[:, 0], (len(one.values), count))[:, places]
+        np.broadcast_to(one.floats(choices.nodata)[:, 0], (len(one.values), count))[:, places]
         for one in ranged
     ]
     if choices.nodata is None and (limit := _isolated_limit(ranged, pixels)) is not None:

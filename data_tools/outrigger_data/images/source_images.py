@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import IO
 
 import numpy as np
@@ -11,17 +12,14 @@ from outrigger_data.images import decoding, measurements, photos
 from outrigger_data.images.decoding import MAX_PIXELS, UnreadableImage
 from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.photos import LOSSY, Photo
-from outrigger_data.images.pixel_format import PixelChoices
+from outrigger_data.images.pixel_format import PixelChoices, picked
 from outrigger_data.images.pixel_survey import fits
 from outrigger_data.images.rasters import Box, InMemory, Raster, is_tiff, open_raster
 from outrigger_data.limits import LARGEST_SEGMENT, MOST_BANDS
 
-MOST_TRANSLUCENT = 0.25
-"""Of the visible pixels. A band tagged as alpha that has more between its ends is a measurement."""
 NOT_ALPHA = (
     "images whose last band is tagged as alpha but looks measured, and was left out; see --bands"
 )
-FIRST_FRAME = "images with further slices or time points, of which the first was used"
 
 
 class OtherBands(UnreadableImage):
@@ -77,67 +75,69 @@ class SourceImage:
     """The whole image with its facts, if the file is a shard's TIFF already."""
 
     def __post_init__(self) -> None:
-        raster = self.raster
-        if raster.bands > MOST_BANDS:
-            raise OtherBands(f"it has {raster.bands:,} bands, over the limit of {MOST_BANDS:,}")
-        if raster.frames > 1 and not self.reading.choices.bands:
-            raise OtherBands(
-                f"it has {raster.frames} pages; shard it from a folder, which makes each an "
-                "image, or take them as bands, as in --bands 1 2 3"
-            )
-        if max(self.bands) > raster.bands:
-            raise OtherBands(f"--bands names band {max(self.bands)}, and it has {raster.bands}")
+        if (count := self.count) > MOST_BANDS:
+            raise OtherBands(f"it has {count:,} bands, over the limit of {MOST_BANDS:,}")
+        if max(self.bands) > count:
+            raise OtherBands(f"--bands names band {max(self.bands)}, and it has {count}")
+        self.reading.check(len(self.bands))
 
     @property
+    def count(self) -> int:
+        return self.raster.bands if self.raster.palette is None else 3
+
+    @cached_property
     def bands(self) -> tuple[int, ...]:
-        """Those that are read, counted from 1."""
-        raster, given = self.raster, self.reading.choices.bands
-        is_grey = raster.bands == 1 or raster.alpha == 1
-        return (1,) if is_grey and given == (1, 2, 3) else given or (*range(1, raster.bands + 1),)
+        """Those that are kept, counted from 1. The set decides on a band tagged as alpha."""
+        raster, usual = self.raster, self.reading.bands
+        if given := self.reading.choices.bands:
+            is_grey = self.count == 1 or raster.alpha == 1
+            return (1,) if is_grey and given == (1, 2, 3) else given
+        has_extra = raster.is_transparent if usual is None else usual != self.count
+        return tuple(range(1, self.count + 1 - (raster.alpha is not None and has_extra)))
+
+    @property
+    def is_photo(self) -> bool:
+        """Whether it is 8-bit grey or RGB as it stands, so that it needs no pixel format."""
+        raster, bands = self.raster, self.bands
+        if (
+            self.stored
+            or raster.mask
+            or not raster.is_8_bit
+            or self.reading.measures(raster.nodata)
+        ):
+            return False
+        if bands == (1, 2, 3):
+            return raster.is_rgb or self.count == 3
+        return bands == (1,) and (self.count == 1 or raster.alpha == 1)
 
     def read(self, box: Box) -> Picture:
-        raster, bands, reading = self.raster, self.bands, self.reading
+        raster, bands, is_chosen = self.raster, self.bands, bool(self.reading.choices.bands)
         if box.height * box.width * len(bands) * raster.dtype.itemsize > LARGEST_SEGMENT:
             raise UnreadableImage(
                 f"its values are over the limit of {LARGEST_SEGMENT >> 30} GiB; cut it with --tile"
             )
-        image = measurements.measure(raster, box, bands)
-        remarks = (FIRST_FRAME,) * (raster.frames > 1)
+        has_alpha = not is_chosen and len(bands) < self.count
+        remarks = (NOT_ALPHA,) if has_alpha and not raster.is_transparent else ()
+        if self.is_photo:
+            blends = has_alpha and raster.is_transparent
+            extension = "jpg" if raster.lossy else "png"
+            return Photo(self._shown(box, blends), raster.turn, None, extension, remarks)
         if self.stored:
-            whole = self.stored.volume_range
-            whole = whole and tuple(whole[band - 1] for band in bands)
-            image = replace(
-                self.stored, values=image.values, is_rgb=image.is_rgb, volume_range=whole
-            )
-        if raster.alpha is not None and not reading.choices.bands and reading.bands != raster.bands:
-            image, remarks = self._without_alpha(image)
-        reading.check(count := image.values.shape[2])
-        is_shown = bands[:count] in ((1,), (1, 2, 3)) and (
-            raster.is_rgb if count == 3 and raster.bands > 3 else raster.bands <= count + 1
-        )
-        is_photo = is_shown and image.values.dtype == np.uint8 and not self.stored
-        if not is_photo or reading.measures(image.nodata):
-            own = raster.bands if reading.choices.bands else count
-            return Measured(image, raster.turn, None, own, remarks)
-        pixels = 255 - image.values if image.inverted else image.values
-        shown = Image.fromarray(pixels[..., 0] if count == 1 else pixels)
-        return Photo(shown, raster.turn, None, "jpg" if raster.lossy else "png", remarks)
+            window = self.stored.values[box.top :, box.left :][: box.height, : box.width]
+            image = picked(replace(self.stored, values=window), [band - 1 for band in bands])
+        else:
+            image = measurements.measure(raster, box, bands)
+        return Measured(image, raster.turn, None, self.count if is_chosen else len(bands), remarks)
 
-    def _without_alpha(self, image: Measurement) -> tuple[Measurement, tuple[str, ...]]:
-        """A band that only carries the tag is kept, unless the other images lack it."""
-        colours, alpha = image.values[..., :-1], image.values[..., -1]
-        opaque = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1
-        visible = np.count_nonzero(alpha)
-        translucent = visible - np.count_nonzero(alpha == opaque)
-        rest = replace(image, values=colours)
-        # Where all that is visible has one colour, the alpha band holds the picture.
-        if translucent > MOST_TRANSLUCENT * visible and np.ptp(colours[alpha != 0], 0).any():
-            return (image, ()) if self.reading.bands is None else (rest, (NOT_ALPHA,))
-        if alpha.dtype != np.uint8:
-            return masked(rest, alpha == 0, self.reading.choices.nodata), ()
-        colours = 255 - colours if image.inverted else colours
-        blended = photos.on_ground(colours, alpha, self.raster.premultiplied)
-        return replace(image, values=blended, inverted=False), ()
+    def _shown(self, box: Box, blends: bool) -> Image.Image:
+        raster, count = self.raster, len(self.bands)
+        # Unless it is read as a band, an alpha band makes nodata of what it hides.
+        read = (*self.bands, self.count) if raster.is_transparent else self.bands
+        values = measurements.measure(raster, box, read).values
+        pixels = 255 - values[..., :count] if raster.inverted else values[..., :count]
+        if blends:
+            pixels = photos.on_ground(pixels, values[..., -1], raster.premultiplied)
+        return Image.fromarray(pixels[..., 0] if count == 1 else pixels)
 
 
 def read_picture(stream: IO[bytes], reading: Reading) -> Picture:
@@ -157,7 +157,7 @@ def read_picture(stream: IO[bytes], reading: Reading) -> Picture:
             return photo
     decoding.check_pixels(source.raster.height * source.raster.width)
     picture = source.read(source.raster.whole)
-    if source.stored and source.bands == (*range(1, source.raster.bands + 1),):
+    if source.stored and source.bands == (*range(1, source.count + 1),):
         stream.seek(0)
         return replace(picture, data=stream.read())
     return picture
@@ -182,11 +182,9 @@ def open_unless_photo(
             InMemory(stored.values, is_rgb=stored.is_rgb, alpha=None), reading, stored
         )
     raster = open_raster(stream, given is not None, most_pixels)
-    if raster and not raster.is_ordinary:
+    if raster and (raster.alpha is not None or not raster.is_ordinary):
         return SourceImage(raster, reading)
-    if not reading.measures(raster and raster.nodata) and (
-        given is None or (given == (1, 2, 3) and (raster or _is_opaque(stream)))
-    ):
+    if not reading.measures(None) and (given is None or _keeps_all(given, stream, raster)):
         return None
     return SourceImage(raster or _decoded(stream, reading), reading)
 
@@ -199,33 +197,21 @@ def stored_size(data: bytes) -> tuple[tuple[int, int], Image.Transpose | None]:
     return stored.size, decoding.upright_turn(stored)
 
 
-def masked(image: Measurement, missing: np.ndarray, nodata: float | None) -> Measurement:
-    """Return it with nodata at these `(height, width)` pixels. The other values stay exact."""
-    if not missing.any():
-        return image
-    values, fill = image.values, image.nodata if nodata is None else nodata
-    if values.dtype.kind in "iu":
-        limits = np.iinfo(values.dtype)
-        if fill is None and values.dtype.itemsize < 8:
-            free = (end for end in (limits.min, limits.max) if not (values[~missing] == end).any())
-            fill = next(free, None)
-        if fill is not None and limits.min <= fill <= limits.max and fill == int(fill):
-            values = np.where(missing[..., None], values.dtype.type(fill), values)
-            return replace(image, values=values, nodata=float(fill))
-    return replace(image, values=np.where(missing[..., None], np.nan, image.floats(nodata)))
-
-
-def _is_opaque(stream: IO[bytes]) -> bool:
+def _keeps_all(bands: tuple[int, ...], stream: IO[bytes], raster: Raster | None) -> bool:
+    """Whether `--bands` leaves a photo as it is."""
+    if bands not in ((1,), (1, 2, 3)):
+        return False
     stream.seek(0)
-    return photos.load(stream.read())[1].mode != "RGBA"
+    mode = photos.load(stream.read())[1].mode if raster is None else "RGB" if raster.is_rgb else "L"
+    return mode == "L" if bands == (1,) else mode != "RGBA"
 
 
 def _decoded(stream: IO[bytes], reading: Reading) -> Raster:
     stream.seek(0)
     stored = photos.load(stream.read())[1]
-    if not (reading.choices.bands and stored.mode in ("RGBA", "LA")):
-        image = stored if stored.mode == "L" else photos.opaque(stored)[0]
-    else:
-        image = stored
+    as_stored = stored.mode == "L" and not stored.has_transparency_data
+    if reading.choices.bands:
+        as_stored = stored.mode in ("RGBA", "LA")
+    image = stored if as_stored else photos.opaque(stored)[0]
     lossy = decoding.extension(stored) in LOSSY
     return InMemory(np.asarray(image), lossy=lossy, turn=decoding.upright_turn(stored))

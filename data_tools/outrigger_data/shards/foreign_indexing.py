@@ -93,7 +93,7 @@ def index_foreign_tars(
     return [_placed(task, tar) for task, tar in zip(tasks, own, strict=True) if tar]
 
 
-def as_set(name: str, tars: list[Tar]) -> ShardSet:
+def as_set(listing: Listing, tars: list[Tar]) -> ShardSet:
     """Put the tars together, and say what was left out."""
     shards = {tar: tar.shard for tar in tars if isinstance(tar.shard, ForeignShard)}
     troubles = {
@@ -108,7 +108,7 @@ def as_set(name: str, tars: list[Tar]) -> ShardSet:
             first = tars[int(np.flatnonzero(counts)[0])].file
             log.warning("%s: %s, the first in %s", what, f"{sum(counts):,}", first)
     if not (tars := [tar for tar in tars if tar.shard.samples]):
-        raise UserError(f"{name} holds no samples")
+        raise UserError(f"{listing.name} holds no samples")
     kinds = {shards[tar].kind: tar.file for tar in tars}
     if len(kinds) > 1:
         raise UserError(
@@ -116,7 +116,7 @@ def as_set(name: str, tars: list[Tar]) -> ShardSet:
         )
     classes = [str(number) for number in range(max(shard.classes for shard in shards.values()))]
     named = [replace(t, prefix=f"{p}/") for t, p in zip(tars, _short_names(tars), strict=True)]
-    return ShardSet(name, next(iter(kinds)), classes, named)
+    return ShardSet(listing.name, next(iter(kinds)), classes, named, pixels=listing.format_of(tars))
 
 
 def _short_names(tars: list[Tar]) -> list[str]:

@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 
 from outrigger_data.errors import TooDeep
-from outrigger_data.images import decoding
+from outrigger_data.images import decoding, measurements
+from outrigger_data.images.pixel_survey import fits
 from outrigger_data.process_pool import ordered_map
 from outrigger_data.progress import Observer
 from outrigger_data.shards.shard_sets import ForeignShard, ShardSet, Tar, open_tar
@@ -42,7 +43,8 @@ def inspect(
     data: ShardSet, *, verify: bool = False, workers: int = 0, observer: Observer | None = None
 ) -> Findings:
     """Check each shard's size and table. With `verify`, also read and decode every image."""
-    findings, check = Findings(), partial(_check_shard, verify)
+    bands = data.pixels and len(data.held_bands or range(data.pixels.measured))
+    findings, check = Findings(), partial(_check_shard, verify, bands)
     workers = min(workers, len(data.tars), data.samples // 100)
     mapped = ordered_map(check, data.tars, workers) if verify else Threads(8).map(check, data.tars)
     with closing(mapped) as results:
@@ -53,7 +55,7 @@ def inspect(
     return findings
 
 
-def _check_shard(verify: bool, tar: Tar) -> Findings:
+def _check_shard(verify: bool, bands: int | None, tar: Tar) -> Findings:
     found, shard = Findings(), tar.shard
     name = str(tar.file) if isinstance(shard, ForeignShard) else shard.name
     try:
@@ -72,7 +74,8 @@ def _check_shard(verify: bool, tar: Tar) -> Findings:
         elif verify:
             is_foreign = isinstance(shard, ForeignShard)
             with open_tar(tar) as members:
-                for problem in (_check_images if is_foreign else _check_members)(members, table):
+                check = _check_images if is_foreign else _check_members
+                for problem in check(members, table, bands):
                     found.problems.append(f"{name}: {problem}")
             if not (is_foreign or found.problems):
                 found.sound_shards.append(tar)
@@ -87,7 +90,7 @@ def _check_shard(verify: bool, tar: Tar) -> Findings:
     return found
 
 
-def _check_images(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
+def _check_images(tar: tarfile.TarFile, table: np.ndarray, bands: int | None) -> Iterator[str]:
     """Read the images of another tool's tar in the order in which they are stored."""
     shapes: dict[int, tuple[int, ...]] = {}
     offsets, held = table["offset"], (-1, b"")
@@ -97,18 +100,24 @@ def _check_images(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
         if (offset := int(row["offset"][side])) != held[0]:  # hard links share their bytes
             tar.fileobj.seek(offset)
             held = offset, tar.fileobj.read(int(row["size"][side]))
-        if fault := _fault(held[1], row["crc32"][side], number, shapes):
+        if fault := _fault(held[1], row["crc32"][side], number, shapes, bands):
             yield f"sample {row['key'].decode()}: {fault}"
 
 
-def _check_members(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
+def _check_members(tar: tarfile.TarFile, table: np.ndarray, bands: int | None) -> Iterator[str]:
     """Hold each header of our own tar to the limits, and find the images where training would."""
     unseen = {int(offset): place for place, offset in np.ndenumerate(table["offset"])}
     shapes, faults, sources = dict[int, tuple[int, ...]](), dict[str, str](), {}
     for member in walk(tar):
         if place := unseen.pop(member.offset_data, None):
             number, data = place[0], read_field(member, tar)
-            if fault := _fault(data, int(table["crc32"][place]), number, shapes):
+            if fault := _fault(
+                data,
+                int(table["crc32"][place]),
+                number,
+                shapes,
+                None if ".mask." in member.name else bands,
+            ):
                 faults.setdefault(table["key"][number].decode(), fault)
         elif member.name.endswith(".json"):
             if isinstance(about := read_json_field(member, tar), dict):
@@ -121,12 +130,18 @@ def _check_members(tar: tarfile.TarFile, table: np.ndarray) -> Iterator[str]:
         yield f"damaged tar: no header for sample {table['key'][min(unseen.values())[0]].decode()}"
 
 
-def _fault(data: bytes, crc32: int, sample: int, shapes: dict[int, tuple[int, ...]]) -> str | None:
-    """`shapes` has that of each sample's first image."""
+def _fault(
+    data: bytes, crc32: int, sample: int, shapes: dict[int, tuple[int, ...]], bands: int | None
+) -> str | None:
+    """`shapes` has that of each sample's first image. `bands` is what the set's images have."""
     if zlib.crc32(data) != crc32:
         return "differs from the bytes that were indexed"
     try:
-        shape = decoding.decode(data).shape
+        image = measurements.decode(data)
+        *shape, count = (image.values if image else decoding.decode(data)).shape
     except decoding.UnreadableImage as error:
         return str(error)
-    return None if shapes.setdefault(sample, shape) == shape else "its two images differ in size"
+    if bands and not fits(count, bands) and (image or bands != 1):
+        return f"it has {count} bands, and the index says {bands}"
+    size = tuple(shape)
+    return None if shapes.setdefault(sample, size) == size else "its two images differ in size"

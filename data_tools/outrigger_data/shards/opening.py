@@ -20,9 +20,11 @@ Sources = Sequence[str | os.PathLike[str]]
 
 
 def open_sets(
-    sources: Sources, access: Access, group: RankGroup, reread: bool = False
+    sources: Sources | ShardSet, access: Access, group: RankGroup, reread: bool = False
 ) -> list[ShardSet]:
     """Return the data sets, indexed if they were not. A collective."""
+    if isinstance(sources, ShardSet):
+        return [sources]
     found = _listed_at_one_commit(sources, access, group)
     names = [[file.name for file in s.files] if isinstance(s, Listing) else [] for s in found]
     seen = group.gather((key_of(names), sum(map(len, names))))
@@ -32,7 +34,7 @@ def open_sets(
             f"tars to index against {seen[0][1]:,}); every machine must see the same files"
         )
     return [
-        as_set(one.name, index_foreign_tars(one, access, group, reread))
+        as_set(one, index_foreign_tars(one, access, group, reread))
         if isinstance(one, Listing)
         else one
         for one in found

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from outrigger_data.errors import UserError, some
-from outrigger_data.images.pixel_format import PixelFormat
+from outrigger_data.images.measurements import Measurement
+from outrigger_data.images.pixel_format import PixelFormat, picked
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.shards.class_matching import class_key
 from outrigger_data.shards.index import Shard
 from outrigger_data.shards.tar_members import open_members
-from outrigger_data.shards.work_sharing import log
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
 from outrigger_data.storage.data_patterns import describe
@@ -131,6 +131,19 @@ class ShardSet:
     """Whether its index says that it has none."""
 
     @property
+    def held_bands(self) -> tuple[int, ...] | None:
+        """Those that its files have, if known. Other tools' tars have all, despite `--bands`."""
+        is_ours = not isinstance(self.tars[0].shard, ForeignShard)
+        return self.pixels.bands if self.pixels and is_ours else None
+
+    def in_its_bands(self, image: Measurement | None) -> Measurement | None:
+        """Return one of its images with just the bands of its format."""
+        if not (image and self.pixels) or self.held_bands:
+            return image
+        has_all = image.values.shape[2] == self.pixels.measured
+        return picked(image, [band - 1 for band in self.pixels.bands]) if has_all else image
+
+    @property
     def shards(self) -> list[Shard]:
         return [tar.shard for tar in self.tars]
 
@@ -153,17 +166,6 @@ def union(sets: Sequence[ShardSet]) -> ShardSet:
     pixels = next((one.pixels for one in sets if one.pixels), None)
     name, is_8_bit = describe([one.name for one in sets]), all(one.is_8_bit for one in sets)
     return ShardSet(name, sets[0].kind, classes, tars, scaling, pixels, is_8_bit)
-
-
-def warn_of_mismatches(sets: Sequence[ShardSet]) -> None:
-    """Warn of sets with different scalings. Only the user knows if one instrument made them."""
-    scaled = {one.scaling: one.name for one in reversed(sets) if one.scaling}
-    if len(scaled) > 1:
-        log.warning(
-            "the sets were scaled to 8 bits differently (%s); if one instrument made them, shard "
-            "the others with --range-from",
-            some([f"{name} has {scaling}" for scaling, name in reversed(scaled.items())], ", and "),
-        )
 
 
 Entry = tuple[str, int, int]

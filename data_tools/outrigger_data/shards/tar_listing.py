@@ -10,6 +10,7 @@ from typing import Any
 
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.json_files import parse_json
 from outrigger_data.shards import index
 from outrigger_data.shards.index import INDEX, OFFSETS_VERSION
@@ -36,17 +37,27 @@ class Listing:
     image_key: str | None
     indexed: dict[File, Tar] = field(default_factory=dict)
     """What a stored index says of some of them, which may be out of date."""
+    pixels: PixelFormat | None = None
+    """The format in that index."""
+
+    def format_of(self, tars: list[Tar]) -> PixelFormat | None:
+        """The stored format holds while any of the tars is as it was indexed."""
+        known = {tar.shard.offsets_crc32 for tar in self.indexed.values()}
+        return self.pixels if any(tar.shard.offsets_crc32 in known for tar in tars) else None
 
 
 def list_tars(files: list[File], access: Access) -> Listing:
     indexed: dict[File, Tar] = {}
+    formats = set()
     for parent in {Path(file.address).parent for file in files if isinstance(file, Local)}:
         folder = Local(str(parent), access.patience)
         with suppress(UserError, OSError):  # it was not asked for, and would only save time
             stored = _stored_index(folder)
             if stored.get("format") == FORMAT and stored.get("image_key") == access.image_key:
-                indexed |= _read(folder, stored, access).indexed
-    return Listing(describe(files), files, access.image_key, indexed)
+                indexed |= (listing := _read(folder, stored, access)).indexed
+                formats.add(listing.pixels)
+    pixels = formats.pop() if len(formats) == 1 else None
+    return Listing(describe(files), files, access.image_key, indexed, pixels)
 
 
 def list_folder(folder: File, access: Access, anew: bool = False) -> ShardSet | Listing:
@@ -122,11 +133,12 @@ def _read(folder: File, stored: dict[str, Any], access: Access, anew: bool = Fal
         files, image_key = list(indexed), stored["image_key"]
         if not isinstance(image_key, str | None):
             raise ValueError(f"its image_key is {image_key!r}")
+        pixels, _ = index.stored_pixels(stored)
         if stored["whole_folder"] and not isinstance(folder, Http):
             files = in_order({*tars_in(folder), *(() if anew else files)})
     if access.image_key not in (None, image_key):
         return Listing(str(folder), files, access.image_key)
-    return Listing(str(folder), files, image_key, indexed)
+    return Listing(str(folder), files, image_key, indexed, pixels)
 
 
 def check_destination(out: Path, listing: Listing) -> None:
@@ -149,7 +161,9 @@ def holds_foreign_index(folder: Path) -> bool:
     return False
 
 
-def write_index(out: Path, tars: list[Tar], image_key: str | None) -> None:
+def write_index(
+    out: Path, tars: list[Tar], image_key: str | None, pixels: PixelFormat | None
+) -> None:
     """Tables are named for their contents, so the old index is good until the new one is."""
     shards, inside = [], set()
     for tar in tars:
@@ -167,6 +181,7 @@ def write_index(out: Path, tars: list[Tar], image_key: str | None) -> None:
         "image_key": image_key,
         "whole_folder": len(inside) == len(tars) and inside == present,
         "samples": sum(shard.samples for shard in shards),
+        **({"pixels": pixels.to_dict()} if pixels else {}),
         "shards": [asdict(shard) for shard in shards],
     }
     write_whole(out / INDEX, (json.dumps(stored, indent=1) + "\n").encode())

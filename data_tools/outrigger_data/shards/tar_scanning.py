@@ -6,20 +6,22 @@ import tarfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import printable
-from outrigger_data.limits import MOST_CLASSES
+from outrigger_data.limits import LARGEST_IMAGE, MOST_CLASSES
 from outrigger_data.shards.index import NO_LABEL, offsets_dtype
 from outrigger_data.shards.tar_members import OverLimit, check_image, open_members, walk
 from outrigger_data.storage.stores import CHUNK
 from outrigger_data.storage.tar_streams import BAD_GZIP, TarStream
 
 IMAGE_EXTENSION = re.compile("jp(g|e|eg|2)|jfif|j2k|mpo|png|webp|tiff?|bmp|gif|p[pgbn]m|avif")
+_ARRAY = re.compile(rb"\x93NUMPY.*?'shape': \(\d+, \d+(, \d+)?\)", re.DOTALL)
+"""The header of a `.npy` file with two or three axes."""
 _SIDES = ("anchor", "nonanchor")
 
 
@@ -42,6 +44,8 @@ class _Sample:
     key: str
     fields: set[str] = field(default_factory=set)
     images: dict[str, _Member] = field(default_factory=dict)
+    arrays: dict[str, _Member] = field(default_factory=dict)
+    """They are the images of a tar that has no others. Beside those they are embeddings."""
     label: int | None = NO_LABEL
     """None if its `cls` is no class number."""
 
@@ -95,6 +99,8 @@ def scan(stream: TarStream, image_key: str | None) -> Scan:
         samples = _samples(stream, wanted)
     except (tarfile.TarError, *BAD_GZIP) as error:
         raise damage(stream, error) from None
+    if not any(sample.images for sample in samples):
+        samples = [replace(sample, images=sample.arrays) for sample in samples]
     usable = [(sample, images) for sample in samples if (images := _choose(sample, wanted))]
     if samples and not usable:
         fields = Counter(name or "(no extension)" for sample in samples for name in sample.fields)
@@ -142,6 +148,9 @@ def _samples(stream: TarStream, wanted: list[str]) -> list[_Sample]:
         if _place(name, wanted) is not None:
             if image := stored.get(member.linkname) if member.islnk() else _measure(member, tar):
                 sample.images[name] = stored[member.name] = image
+        elif not wanted and name.rpartition(".")[2] == "npy" and member.isfile():
+            if member.size <= LARGEST_IMAGE and (array := _measure(member, tar, _ARRAY)):
+                sample.arrays[name] = array
         elif name == "cls":
             label = labels.get(member.linkname) if member.islnk() else _label(member, tar)
             sample.label = labels[member.name] = label
@@ -157,10 +166,15 @@ def _place(name: str, wanted: list[str]) -> int | None:
     return next((n for n, w in enumerate(wanted) if w == name or (is_image and w == stem)), None)
 
 
-def _measure(member: tarfile.TarInfo, tar: tarfile.TarFile) -> _Member:
+def _measure(
+    member: tarfile.TarInfo, tar: tarfile.TarFile, start: re.Pattern[bytes] | None = None
+) -> _Member | None:
+    """Return None unless the file has this `start`."""
     check_image(member)
-    crc32 = 0
-    for done in range(0, member.size, CHUNK):
+    crc32 = zlib.crc32(head := tar.fileobj.read(min(256, member.size)))
+    if start and not start.match(head):
+        return None
+    for done in range(len(head), member.size, CHUNK):
         crc32 = zlib.crc32(tar.fileobj.read(min(CHUNK, member.size - done)), crc32)
     return _Member(member.offset_data, member.size, crc32)
 

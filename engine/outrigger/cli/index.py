@@ -2,15 +2,20 @@
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 from outrigger.cli.flags import Command
+from outrigger.data.dataset import Dataset
+from outrigger.data.pixel_formats import data_format
 from outrigger.settings.command_options import default_workers
 from outrigger.settings.data import DATA_HELP, AccessSettings
 from outrigger.settings.fields import setting
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.value_types import LocalPath, Workers
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped
+from outrigger_data.images.pixel_format import PixelChoices
 from outrigger_data.shards.foreign_indexing import as_set, index_foreign_tars
 from outrigger_data.shards.index import INDEX
 from outrigger_data.shards.opening import list_sets
@@ -26,7 +31,7 @@ from outrigger_data.storage.stores import Local
 from outrigger_data.terminal import narrating, plain_console, print_dataset
 
 
-class IndexOptions(AccessSettings):
+class IndexOptions(PixelSettings, AccessSettings):
     """Index tars that another tool wrote, unchanged, so that a run starts at once.
 
     outrigger index 'laion/{00000..00999}.tar'
@@ -45,22 +50,32 @@ class IndexOptions(AccessSettings):
 def main(argv: list[str]) -> None:
     options = Command("index", IndexOptions, "shards").parse(argv)
     access, group = options.access, RankGroup(cores=options.workers)
+    choices = options.pixel_choices()
+    has_choices = choices != PixelChoices()
     with narrating():
         found = list_sets(options.shards, access, anew=True)
         if options.output and len(found) > 1:
             found = [_together(found)]
         for listing in found:
             if not isinstance(listing, Listing):
-                if options.output:
+                if options.output or has_choices:
                     raise _needs_no_index(listing.name)
                 print_dataset(listing, [("index", "`outrigger shard` wrote it already")])
                 continue
             if out := options.output or _own_folder(listing):
                 check_destination(out, listing)
+            elif has_choices:
+                raise UserError(
+                    f"the index of {listing.name} would stay in the cache, which keeps no bands or "
+                    "ranges; add --output DIR, or give those flags to `outrigger train`"
+                )
             tars = index_foreign_tars(listing, access, group, reread=True)
-            indexed = as_set(listing.name, tars)
+            indexed = as_set(listing, tars)
             if out:
-                write_index(out, tars, listing.image_key)
+                if has_choices or not indexed.pixels:  # else the earlier flags still hold
+                    data = Dataset(replace(indexed, pixels=None), access, group)
+                    indexed = replace(indexed, pixels=data_format(data, choices))
+                write_index(out, tars, listing.image_key, indexed.pixels)
             print_dataset(indexed, [("index", str(out / INDEX) if out else f"in {access.indexes}")])
             # Outside the table, which would break a long path over lines.
             how = f"--data {shlex.quote(str(out))}" if out else "the same SHARDS as --data"

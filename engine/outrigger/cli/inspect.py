@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from outrigger.cli.flags import Command, add_flag, given_in
 from outrigger.data.dataset import Dataset
+from outrigger.data.pixel_formats import data_format
 from outrigger.data.webdataset_check import webdataset_problems
 from outrigger.settings.augmentation import AugmentationSettings
 from outrigger.settings.checking import checked
@@ -14,10 +15,11 @@ from outrigger.settings.fields import SettingsGroup, flag, setting
 from outrigger.settings.value_types import Count, LocalPath, Seed, Workers, up_to
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped, printable
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.shards.index import NO_LABEL
 from outrigger_data.shards.inspection import Findings, inspect
-from outrigger_data.shards.shard_sets import ShardSet, renumbering, union, warn_of_mismatches
-from outrigger_data.shards.work_sharing import RankGroup
+from outrigger_data.shards.shard_sets import ShardSet, renumbering, union
+from outrigger_data.shards.work_sharing import RankGroup, log
 from outrigger_data.terminal import TerminalObserver, narrating, plain_console, print_dataset
 
 
@@ -71,13 +73,12 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{flag(given[0])} chooses a preview's views; add --preview FILE.png")
     with narrating():
         data = Dataset(options.data, options.access, RankGroup(cores=options.workers), reread=True)
-        warn_of_mismatches(data.sets)
     index = union(data.sets)
     if options.preview:
         from outrigger.data import preview  # imports torch
-        from outrigger.training.preview_views import choose_views
+        from outrigger.training.preview_views import preview_settings, preview_views
 
-        views = choose_views(data.kind, flags, options.config)
+        settings = preview_settings(data.kind, flags, options.config)
         preview.check_file(options.preview)
     findings = Findings()
     with TerminalObserver() as observer:
@@ -91,15 +92,18 @@ def main(argv: list[str]) -> None:
             numbers = dict(enumerate(renumbering(one, index.classes)))
             for label, count in found.labels.items():
                 findings.labels[numbers.get(label, NO_LABEL)] += count
-    drawn = None
+    drawn, pixels = None, index.pixels
     if options.preview and not findings.problems:
-        preview.write_preview(data, options.preview, views, options.samples, options.seed)
+        settled, views = preview_views(data, settings)
+        preview.write_preview(settled, options.preview, views, options.samples, options.seed)
         drawn = printable(options.preview)
+    elif not findings.problems:
+        pixels = _bands_and_type(data) or pixels
 
     if options.as_json:
-        print(json.dumps(_report(index, findings, options.verify, drawn)))
+        print(json.dumps(_report(index, pixels, findings, options.verify, drawn)))
     else:
-        print_dataset(index, _rows(index, findings, options.verify, drawn))
+        print_dataset(index, _rows(index, pixels, findings, options.verify, drawn))
     if findings.problems:
         for problem in findings.problems:
             plain_console(stderr=True).print(escaped(problem))
@@ -109,14 +113,35 @@ def main(argv: list[str]) -> None:
         )
 
 
-def _report(index: ShardSet, findings: Findings, verify: bool, preview: str | None) -> dict:
+def _bands_and_type(data: Dataset) -> PixelFormat | None:
+    """Sets that no run would take together can still be counted and verified."""
+    is_surveyed = not any(one.pixels for one in data.sets)
+    with narrating():
+        try:
+            return data_format(data, PixelChoices(scale="set" if is_surveyed else None))
+        except UserError as error:
+            log.warning("%s", error)
+            return None
+
+
+def _report(
+    index: ShardSet,
+    pixels: PixelFormat | None,
+    findings: Findings,
+    verify: bool,
+    preview: str | None,
+) -> dict:
     return {
         "kind": index.kind,
         "samples": index.samples,
         "shards": len(index.shards),
         "bytes": sum(shard.bytes for shard in index.shards),
         "classes": index.classes,
-        "scaling": index.scaling and index.scaling.to_dict(),
+        "channels": len(pixels.bands) if pixels else 3,
+        "dtype": pixels.dtype if pixels else "uint8",
+        "scaling": index.pixels.scaling()
+        if index.pixels
+        else index.scaling and index.scaling.to_dict(),
         "class_counts": [findings.labels[label] for label in range(len(index.classes))],
         "unlabelled": findings.labels[NO_LABEL],
         "verified": verify and not findings.problems,
@@ -126,9 +151,15 @@ def _report(index: ShardSet, findings: Findings, verify: bool, preview: str | No
 
 
 def _rows(
-    index: ShardSet, findings: Findings, verify: bool, preview: str | None
+    index: ShardSet,
+    pixels: PixelFormat | None,
+    findings: Findings,
+    verify: bool,
+    preview: str | None,
 ) -> list[tuple[str, str]]:
     rows = []
+    if pixels and not index.pixels:
+        rows.append(("pixels", f"{pixels.describe_bands()} of {pixels.dtype}"))
     counts = [findings.labels[label] for label in range(len(index.classes))]
     if counts and index.kind != "segmentation":
         rows.append(("per class", f"{min(counts):,} to {max(counts):,}"))

@@ -72,7 +72,9 @@ class Dataset:
         """
         self.access, self._ranks = access or Access(), group or RankGroup()
         self._reader = Reader(self.access, time.time())
-        apart: list = [sources] if isinstance(sources, ShardSet) or not repeats else [[one] for one in sources]
+        apart: list = [sources]
+        if repeats and not isinstance(sources, ShardSet):
+            apart = [[source] for source in sources]
         self.parts = [open_sets(part, self.access, self._ranks, reread) for part in apart]
         self.sets = [one for part in self.parts for one in part]
         self.repeats = [

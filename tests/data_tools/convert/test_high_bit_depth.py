@@ -14,11 +14,12 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 import outrigger
 from outrigger_data.images.decoding import UnreadableImage, decode
-from outrigger_data.images.photos import read_photo
+from outrigger_data.images.photos import Photo
+from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.images.rasters import Box, open_raster
-from outrigger_data.images.scaling import Scaling
+from outrigger_data.images.source_images import Reading, read_picture
 from outrigger_data.shards.index import read_index
-from support.shard_samples import contents, encoded, noise, put, seen, stock_samples
+from support.shard_samples import contents, encoded, noise, put, seen, shown_in, stock_samples
 
 LEVELS = noise(0, (50, 37))
 GREY = LEVELS[..., 0]
@@ -37,8 +38,12 @@ def shard(folder, files, *flags, out="out", kind="folder"):
 
 
 def shown(data, low=0, high=255, **more):
-    photo = read_photo(io.BytesIO(data), Scaling(range=((low, high),) * 3, **more))
-    return np.asarray(photo.image.convert("RGB"))
+    picture = read_picture(io.BytesIO(data), Reading(PixelChoices(**more)))
+    if isinstance(picture, Photo):
+        return np.asarray(picture.image.convert("RGB"))
+    count = picture.image.values.shape[2]
+    format = PixelFormat(count, (*range(1, count + 1),), "int32", range=((low, high),) * count)
+    return np.rint(format.levels(picture.image))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"])
@@ -79,10 +84,7 @@ FIRST = BANDS.transpose(2, 0, 1)
         (lambda: tiff(FIRST, photometric="minisblack", planarconfig="separate"), (4, 3, 2)),
         (lambda: tiff(BANDS), (4, 3, 2)),
         (lambda: tiff(FIRST), (4, 3, 2)),
-        (
-            lambda: tiff(np.stack([FIRST, FIRST // 3], 1), ome=True, metadata={"axes": "CZYX"}),
-            (4, 3, 2),
-        ),
+        (lambda: tiff(FIRST, ome=True, metadata={"axes": "CYX"}), (4, 3, 2)),
         (lambda: encoded(LEVELS[..., ::-1].copy()), (3, 2, 1)),
         (lambda: encoded(np.dstack([LEVELS, GREY])), (1, 2, 3)),
     ],
@@ -119,7 +121,7 @@ def test_one_range_keeps_a_hot_pixels_twin_and_a_short_exposure_apart(tmp_path, 
     mean = {name[:-4]: pixels.mean() for name, pixels in seen(tmp_path / "out").items()}
     assert mean["hot"] == pytest.approx(mean["twin0"], abs=0.2) and mean["twin0"] > 120
     assert mean["dim"] < mean["twin0"] / 4
-    ((low, high),) = set(read_index(tmp_path / "out").scaling.range)
+    ((low, high),) = set(read_index(tmp_path / "out").pixels.range)
     assert 100 <= low < 115 and 3400 < high <= 3460
     assert f"range {low:g} to {high:g}" in capsys.readouterr().out
 
@@ -190,13 +192,13 @@ def test_a_given_range_is_used_and_can_be_taken_over(tmp_path, capsys):
     assert outrigger.main(["inspect", tmp_path / "out", tmp_path / "own", "--json"]) == 0
     printed = capsys.readouterr()
     expected = {"bands": [4, 3, 2], "range": [[-1000, 3080]] * 3, "nodata": None}
-    assert json.loads(printed.out)["scaling"] == expected and "--range-from" in printed.err
+    assert json.loads(printed.out)["scaling"] == expected
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "it has 10 bands; say which are red, green and blue, as in --bands"),
+        ([], "it has 10 bands, and the other images have 3; shard each kind by itself"),
         (["--bands", 1, 2, 11], "--bands names band 11, and it has"),
         (["--bands", 0, 1, 2], "greater than or equal to 1"),
         (["--range", 5, 5], "the lower first"),
@@ -242,14 +244,12 @@ def test_what_is_drawn_on_a_transparent_ground_stays_visible(tmp_path):
         assert np.array_equal(images[name][..., 0], red), name
 
 
-def test_the_pages_of_a_tiff_need_bands(tmp_path, capsys):
+def test_with_bands_the_pages_of_a_tiff_are_bands(tmp_path):
     with tifffile.TiffWriter(appended := io.BytesIO()) as writer:
         for band in range(3):
             writer.write(LEVELS[..., band])
     stack = tiff(LEVELS.transpose(2, 0, 1), photometric="minisblack")
-    assert shard(tmp_path, {"a.tif": appended.getvalue(), "b.tif": stack}) == 1
-    assert "it has 3 pages" in capsys.readouterr().err
-    assert shard(tmp_path, {}, "--bands", 1, 2, 3) == 0
+    assert shard(tmp_path, {"a.tif": appended.getvalue(), "b.tif": stack}, "--bands", 1, 2, 3) == 0
     assert [np.array_equal(one, LEVELS) for one in seen(tmp_path / "out").values()] == [True] * 2
 
 
@@ -299,10 +299,10 @@ def test_photos_with_masks_follow_the_same_rules(tmp_path, kind):
     name, *flags = kind.split()
     assert shard(tmp_path, {}, "--bands", 4, 3, 2, *flags, kind=name) == 0
     (sample,) = stock_samples(tmp_path / "out")
-    parts = [
-        decode(sample[key]) for key in ("png", "anchor.webp", "nonanchor.webp") if key in sample
-    ]
-    assert np.abs(sum(parts).astype(int) - LEVELS).max() <= 2
+    assert np.array_equal(tifffile.imread(io.BytesIO(sample["tif"])), UINT16)
+    assert np.array_equal(decode(sample["mask.png"])[..., 0] > 0, GREY > 99)
+    levels = shown_in(read_index(tmp_path / "out").pixels, sample["tif"])
+    assert np.abs(levels.astype(int) - LEVELS).max() <= 2
 
 
 def places(out):
@@ -385,7 +385,7 @@ def test_real_instruments_show_what_they_should(shared_data, tmp_path):
         written = outrigger.shard(
             tmp_path / file.stem, tmp_path / "out" / file.stem, bands=bands.get(file.name)
         )
-        pixels = seen(written.path)[file.name]
+        pixels = seen(written.path)[file.name][..., :3]
         assert pixels.std() > 25 and 30 < pixels.mean() < 200, file
         if file.parent.name == "made":
             is_grey = file.stem.startswith(("hot", "signed"))

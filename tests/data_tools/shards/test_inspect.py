@@ -31,6 +31,8 @@ def test_json_is_one_object_with_the_counts(data, capsys):
         "shards": 2,
         "bytes": sum(tar.stat().st_size for tar in data.glob("*.tar")),
         "classes": ["[red]", "b", "c"],
+        "channels": 3,
+        "dtype": "uint8",
         "scaling": None,
         "class_counts": [0, 2, 2],
         "unlabelled": 3,
