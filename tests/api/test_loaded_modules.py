@@ -51,13 +51,17 @@ def test_preprocessing_is_what_embed_applies(model, tmp_path):
         encoder.preprocess(torch.zeros(3, 8, 8))
 
 
-def test_preprocessing_picks_and_scales_bands_as_the_models_shards_did(model, tmp_path):
+def test_preprocessing_picks_and_scales_bands_as_a_models_8_bit_shards_did(model, tmp_path):
     (folder := tmp_path / "scenes").mkdir()
     tifffile.imwrite(folder / "a.tif", noise(40, 50, 6, top=4000), planarconfig="contig")
-    shards = outrigger.shard(folder, tmp_path / "shards", bands=(5, 1, 2), range=(9, 3000))
+    shards = outrigger.shard(folder, tmp_path / "shards")
     file = outrigger.export(model, tmp_path / "export", cropsize=32) / "config.json"
     config = json.loads(file.read_text())
-    config["outrigger"]["encoder"]["scaling"] = shards.scaling
+    config["outrigger"]["encoder"]["scaling"] = {
+        "bands": [5, 1, 2],
+        "range": [[9, 3000]] * 3,
+        "nodata": None,
+    }
     file.write_text(json.dumps(config))
     assert_preprocessed_as_embedded(outrigger.load(file.parent), shards, folder, [str])
 

@@ -108,9 +108,8 @@ def flags(tmp_path_factory):
 
 def fit_beside_plain_pytorch(argv):
     args = command.parse(argv)
-    encoder, _ = load_frozen(args, 4, args.crop_pct)
-    data, before = Dataset(args.train_data), encoder.network.state_dict()
-    before = {name: tensor.clone() for name, tensor in before.items()}
+    encoder, (data,), _ = load_frozen(args, 4, args.crop_pct, Dataset(args.train_data))
+    before = {name: tensor.clone() for name, tensor in encoder.network.state_dict().items()}
     probes, corrupt = augmented_probe.fit(encoder, data, 96, lr=3, epochs=2, batch=7)
     torch.testing.assert_close(encoder.network.state_dict(), before, rtol=0, atol=0)
 

@@ -17,6 +17,7 @@ from outrigger.api.ranks import on_ranks
 from outrigger.settings.command_options import DeviceOption, JsonOption, RanksOption
 from outrigger.settings.data import AccessSettings
 from outrigger.settings.fields import SettingsGroup, setting
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.value_types import (
     AnyPath,
     Count,
@@ -36,7 +37,7 @@ BatchSize = Annotated[Count, up_to(LARGEST_BATCH)]
 _BATCH = "images that a rank encodes at once"
 
 
-class Encoding(AccessSettings, DeviceOption, RanksOption, ModelOptions):
+class Encoding(PixelSettings, AccessSettings, DeviceOption, RanksOption, ModelOptions):
     """How a frozen encoder is run over data sets."""
 
     batch_size: BatchSize = setting(_BATCH, 256, also=("-b",))

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrigger_data.errors import UserError, some
-from outrigger_data.shards.shard_sets import warn_of_mismatches
 from outrigger_data.storage.redaction import without_secrets
 
 if TYPE_CHECKING:  # the process that starts the ranks needs no torch
     from outrigger.api.evaluating import Encoding
+    from outrigger.data.dataset import Dataset
     from outrigger.evaluation.frozen_encoder import FrozenEncoder
 
 log = logging.getLogger(__name__)
@@ -20,15 +20,15 @@ EXAMPLES = 8
 
 
 def load_frozen(
-    options: "Encoding", batch_size: int, crop_pct: float | None
-) -> tuple["FrozenEncoder", dict[str, Any]]:
-    """Return MODEL on this rank's device, and the facts that decide its features.
+    options: "Encoding", batch_size: int, crop_pct: float | None, *sets: "Dataset"
+) -> tuple["FrozenEncoder", list["Dataset"], dict[str, Any]]:
+    """Return MODEL on this rank's device, `sets` in its pixel format, and what decides features.
 
     Without a `crop_pct`, it is for the patch features of whole images.
     """
     from outrigger.checkpoint.format import reading_together
-    from outrigger.evaluation.frozen_encoder import FrozenEncoder
-    from outrigger.models.network import Network
+    from outrigger.data.pixel_formats import for_evaluation
+    from outrigger.evaluation.frozen_encoder import FrozenEncoder, frozen_network
     from outrigger.runtime.distributed import collectives
     from outrigger.runtime.launch import job
     from outrigger.runtime.layers.mixed_precision import (
@@ -37,9 +37,14 @@ def load_frozen(
         prepare_for_inference,
     )
 
+    choices = options.pixel_choices()
     with reading_together(collectives.all_gather_objects):
         encoder = options.load()
-    network = Network(encoder).eval().requires_grad_(False)
+    spec = encoder.spec
+    pixels = for_evaluation(spec.trained_on, *sets, choices=choices, channels=spec.channels)
+    if pixels:
+        log.info("pixels: %s", pixels)
+    network = frozen_network(encoder).requires_grad_(False)
     if not crop_pct:
         network.backbone.map_width(encoder.spec)
     precision = inference_precision(options.precision, collectives.device())
@@ -53,11 +58,13 @@ def load_frozen(
         "cropsize": encoder.spec.cropsize,
         "mean": list(encoder.spec.mean),
         "std": list(encoder.spec.std),
+        **({"pixels": pixels.to_dict()} if pixels else {}),
         **({"best": True} if options.best else {}),
         **({"crop_pct": crop_pct} if crop_pct else {}),
         "precision": precision,
     }
-    return FrozenEncoder(network, crop_pct or 1.0, batch_size, workers), about
+    frozen = FrozenEncoder(network, crop_pct or 1.0, batch_size, workers)
+    return frozen, [data.read_as(pixels) for data in sets], about
 
 
 def naming_the_batch_size(work: Callable[[], Any]) -> Any:
@@ -91,7 +98,8 @@ def classify(options: Any) -> dict[str, Any]:
     classes = match_classes(train, val)
     warn_of_overlap(train, val)
     sharers = collectives.world_size() if protocol == "seed" else 1
-    encoder, about = load_frozen(options, math.ceil(options.batch_size / sharers), options.crop_pct)
+    rows = math.ceil(options.batch_size / sharers)
+    encoder, (train, val), about = load_frozen(options, rows, options.crop_pct, train, val)
     queries = encoder.embed(val)
 
     details: dict[str, Any] = {}
@@ -148,8 +156,7 @@ def segment(options: Any) -> dict[str, Any]:
     val = open_data(options.val_data, options.access, options.batch_size)
     classes = match_mask_classes(train, val)
     warn_of_overlap(train, val)
-    warn_of_mismatches([*train.sets, *val.sets])
-    frozen, about = load_frozen(options, options.batch_size, None)
+    frozen, (train, val), about = load_frozen(options, options.batch_size, None, train, val)
     encoder = PatchEncoder(frozen.network, classes, frozen.batch_size, frozen.workers)
     bank = encoder.bank(train, range(len(train)))
     classify = (dense.linear_probe if protocol == "linear" else dense.nearest_neighbours)(bank)
@@ -187,7 +194,7 @@ def embed(options: Any, file: Path) -> dict[str, int]:
     check_output(file, options.overwrite)
     data = open_data(options.data, options.access, options.batch_size)
     check_single_images(data, "--data")
-    encoder, about = load_frozen(options, options.batch_size, options.crop_pct)
+    encoder, (data,), about = load_frozen(options, options.batch_size, options.crop_pct, data)
     about["data"] = [without_secrets(source) for source in options.data]
     features = write_embeddings(encoder, data, file, options.overwrite, about)
     samples, width = len(data) - features.corrupt, features.values.shape[1]

@@ -13,6 +13,7 @@ from outrigger.api.python_functions import takes
 from outrigger.checkpoint.best import best_checkpoint
 from outrigger.settings import value_types
 from outrigger.settings.fields import SettingsGroup, setting
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.value_types import AnyPath, CropSize, FromDigits, Name
 from outrigger_data.errors import UserError
 from outrigger_data.storage.redaction import without_secrets
@@ -133,7 +134,7 @@ class ModelOptions(ModelOverrides):
 _OVERRIDES = ModelOverrides.model_fields.keys() - {"best"}
 
 
-class LoadOptions(ModelOptions):
+class LoadOptions(PixelSettings, ModelOptions):
     device: Device = setting(
         "where to put it: any of PyTorch's devices, or 'auto' for a GPU if there is one", "cpu"
     )
@@ -158,14 +159,15 @@ class ExportOptions(ModelOptions):
 
 @takes(LoadOptions)
 def load(options: LoadOptions) -> "Module":
-    """Return an encoder as an `nn.Module` in eval mode: from `(batch, 3, H, W)` to pooled features.
+    """Return an encoder as an `nn.Module` in eval mode: from `(batch, C, H, W)` to pooled features.
 
         encoder = outrigger.load("runs/a")
         features = encoder(encoder.preprocess("cat.jpg")[None])
 
-    Its `preprocess` does to an image what `shard` and then `embed` do. Its `pretrained_cfg` has the
-    `mean`, `std` and `input_size`, as in timm. `evaluate`, `embed` and `export` take the module,
-    with whatever weights it has by then.
+    Its `preprocess` does to an image what `shard` and then `embed` do; `bands`, `range` and their
+    like are for that, where the model has none of its own. Its `pretrained_cfg` has the `mean`,
+    `std` and `input_size`, as in timm. `evaluate`, `embed` and `export` take the module, with
+    whatever weights it has by then.
     """
     from outrigger.evaluation.preprocessing import Preprocessing
     from outrigger.export.snapshot import snapshot_config
@@ -177,7 +179,7 @@ def load(options: LoadOptions) -> "Module":
     module: Any = encoder.module.to(device)
     inputs = input_config(encoder.spec)
     module.pretrained_cfg = vars(module).get("pretrained_cfg", {}) | inputs
-    module.preprocess = Preprocessing(encoder.spec, inputs["crop_pct"])
+    module.preprocess = Preprocessing(encoder.spec, inputs["crop_pct"], options.pixel_choices())
     setattr(module, _ORIGIN, snapshot_config(encoder))
     return module
 

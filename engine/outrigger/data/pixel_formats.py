@@ -16,42 +16,95 @@ from outrigger_data.images import measurements
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
-from outrigger_data.images.pixel_survey import IMAGES, survey
+from outrigger_data.images.pixel_survey import FIRST_LOOK, IMAGES, survey
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.shards.shard_sets import ShardSet
 
 log = logging.getLogger(__name__)
 
 SURVEYING = "surveying the images"
-FIRST_LOOK = 16
-"""If so many images of a set whose index does not say are 8-bit photos, it is not surveyed."""
 
 ModelPixels = PixelFormat | Scaling | None
 """How a model saw its training data: as measured, from shards scaled to 8 bits, or as photos."""
 
 
-def for_evaluation(model: ModelPixels, first: Dataset, *others: Dataset) -> PixelFormat | None:
-    """Return the format for all these sets. A model that has none takes the first's."""
+def for_evaluation(
+    model: ModelPixels,
+    first: Dataset,
+    *others: Dataset,
+    choices: PixelChoices | None = None,
+    channels: int = 3,
+) -> PixelFormat | None:
+    """Return the format for all these sets. A model that has none takes the first's.
+
+    `choices` are for such a model, which has so many input `channels`.
+    """
     _check_scaled_alike(model, [one for data in (first, *others) for one in data.sets])
-    chosen = None
+    chosen, choices = None, choices or PixelChoices()
     for data in (first, *others):
-        given = chosen or model
-        # Where the model has a range, it does not matter whether one range suits the data.
-        is_surveyed = given and not any(one.pixels for one in data.sets)
-        own = data_format(data, PixelChoices(scale="set" if is_surveyed else None))
-        if (taken := _models_own(given, own, data)) or not own:
-            chosen = taken or chosen
-        elif chosen:
-            raise UserError(
-                f"{first} has {chosen.describe_bands()}, and {data} has {own.describe_bands()}; "
-                "give sets from one instrument"
-            )
-        elif own.rgb_channels:
-            own = (is_surveyed and data_format(data, PixelChoices())) or own
-            chosen = own.keeping(own.rgb) if own.rgb and len(own.bands) > 1 else own
-        else:
-            raise unnamed_rgb(own, data, "shard or index it with")
+        if given := chosen or model:
+            # Where the model has a range, it does not matter whether one range suits the data.
+            is_indexed = len({one.pixels for one in data.sets}) == 1 and data.sets[0].pixels
+            own = data_format(data, PixelChoices(scale=None if is_indexed else "set"))
+            if taken := _models_own(given, own, data):
+                chosen = chosen or _unchanged_by(choices, taken)
+                continue
+            if chosen and own:
+                raise UserError(
+                    f"{first} has {chosen.describe_bands()}, and {data} has "
+                    f"{own.describe_bands()}; give sets from one instrument"
+                )
+        chosen = chosen or _for_channels(channels, data_format(data, choices), data)
     return chosen
+
+
+def for_image(
+    model: PixelFormat | None,
+    image: Measurement | None,
+    held: PixelFormat | None,
+    name: object,
+    choices: PixelChoices,
+    channels: int,
+) -> PixelFormat | None:
+    """Return what `for_evaluation` would for a set of one image, which has the bands `held`."""
+    if taken := _models_own(model, held, name):
+        return _unchanged_by(choices, taken)
+    own = image and survey([image], replace(choices, scale=choices.scale or "set"), held)
+    return _for_channels(channels, own, name)
+
+
+def _for_channels(channels: int, own: PixelFormat | None, data: object) -> PixelFormat | None:
+    """Return what a model without a format takes of the data's."""
+    if channels != 3:
+        if own and len(own.bands) == channels:
+            return own
+        raise UserError(
+            f"the model takes {channels} band{'s' * (channels > 1)}, and {data} has "
+            f"{own.describe_bands() if own else '8-bit RGB photos'}; give it data with its bands, "
+            "or name them with --bands"
+        )
+    if own and not own.rgb_channels:
+        raise unnamed_rgb(own, data, "add")
+    return own.keeping(own.rgb) if own and own.rgb and len(own.bands) > 1 else own
+
+
+def _unchanged_by(choices: PixelChoices, model: PixelFormat) -> PixelFormat:
+    """Flags may repeat a model's own format, as `--range-from` its training set does."""
+    bands = choices.bands or tuple(range(1, model.measured + 1))
+    ranges = choices.range and choices.range * (len(bands) if len(choices.range) == 1 else 1)
+    by_band = dict(zip(bands, ranges or (), strict=False))
+    if (
+        not set(model.bands) <= set(bands)
+        or (ranges and tuple(map(by_band.get, model.bands)) != model.range)
+        or choices.rgb not in (None, model.rgb)
+        or choices.scale not in (None, model.scale)
+        or choices.nodata not in (None, model.nodata)
+    ):
+        raise UserError(
+            f"the model has bands and ranges of its own ({model}); leave out --bands, --rgb, "
+            "--scale, --range, --range-from and --nodata"
+        )
+    return model
 
 
 def for_training(model: ModelPixels, data: Dataset, choices: PixelChoices) -> PixelFormat | None:
@@ -144,7 +197,8 @@ def _images(data: Dataset, count: int) -> Iterator[Measurement | None]:
     data.fetch(positions)
     for position in positions:
         with suppress(UnreadableImage):  # the loader names it
-            yield measurements.decode(data.read_stored(position))
+            image = measurements.decode(data.read_stored(position))
+            yield data.sets[data.set_number(position)].in_its_bands(image)
 
 
 def _models_own(
@@ -171,10 +225,11 @@ def _models_own(
 def as_format(scaling: Scaling, own: PixelFormat) -> PixelFormat | None:
     """A model that was trained on shards scaled to 8 bits has their bands and range."""
     bands = scaling.bands or own.rgb or own.bands
-    if not scaling.range or len(bands) not in (1, 3) or not set(bands) <= set(own.bands):
+    ends = ((0.0, 255.0),) * 3 if own.dtype == "uint8" and scaling.bands else scaling.range
+    if not ends or len(bands) not in (1, 3) or not set(bands) <= set(own.bands):
         return None
-    lows, highs = zip(*scaling.range, strict=True)
-    ranges = scaling.range if len(bands) == 3 else ((min(lows), max(highs)),)
+    lows, highs = zip(*ends, strict=True)
+    ranges = ends if len(bands) == 3 else ((min(lows), max(highs)),)
     rgb = (bands[0], bands[1], bands[2]) if len(bands) == 3 else None
     return replace(own.keeping(bands), rgb=rgb, scale="set", range=ranges, nodata=scaling.nodata)
 

@@ -16,8 +16,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from outrigger.evaluation.preprocessing import read_scaled
-from outrigger.models.encoders import Encoder
+from outrigger.data.evaluation_batches import WholeImage
+from outrigger.evaluation.preprocessing import normalised
+from outrigger.models.encoders import Encoder, noise
 from outrigger_data.errors import UserError
 
 
@@ -32,20 +33,18 @@ class ActivationMaps:
     def __init__(self, encoder: Encoder) -> None:
         self.module = encoder.module.eval()
         self.spec = encoder.spec
-        blank = torch.zeros(1, 3, self.spec.cropsize, self.spec.cropsize)  # the mean colour
+        size = self.spec.cropsize
+        blank = torch.zeros(1, self.spec.channels, size, size)  # the mean colour
         self.layer = last_spatial_layer(encoder)
         with torch.no_grad():
             self.blank = self.module(blank)[0]
 
     def heat(self, image: np.ndarray) -> np.ndarray:
-        """Return values from 0 to 1, `(H, W)`, for a uint8 image, `(H, W, 3)`."""
+        """Return values from 0 to 1, `(H, W)`, for an image's levels, `(H, W, bands)`."""
         from pytorch_grad_cam import HiResCAM
 
-        small = Image.fromarray(image).resize((self.spec.cropsize,) * 2, Image.Resampling.BILINEAR)
-        pixels = (
-            torch.from_numpy(np.array(small)) / 255 - torch.tensor(self.spec.mean)
-        ) / torch.tensor(self.spec.std)
-        inputs = pixels.permute(2, 0, 1)[None].requires_grad_()
+        small = WholeImage(self.spec.cropsize)(image, 0)
+        inputs = normalised(small, self.spec)[None].requires_grad_()
         # Grad-CAM itself after average pooling, and right too where gradients vary by position.
         with HiResCAM(self.module, [self.layer], reshape_transform=self.as_grid) as cam:
             heat = cam(inputs, [self.score])[0]
@@ -75,8 +74,7 @@ def last_spatial_layer(encoder: Encoder) -> nn.Module:
             outputs.append((module, output))
 
     hooks = [module.register_forward_hook(record) for module in encoder.module.modules()]
-    size, generator = encoder.spec.cropsize, torch.Generator().manual_seed(0)
-    features = encoder.module(torch.randn(1, 3, size, size, generator=generator).requires_grad_())
+    features = encoder.module(noise(encoder.spec.channels, encoder.spec.cropsize).requires_grad_())
     for hook in hooks:
         hook.remove()
     calls = Counter(module for module, _ in outputs)
@@ -116,7 +114,3 @@ def output_paths(images: Sequence[Path], folder: Path, kind: str = "cam") -> lis
         taken.add(name.casefold())  # some file systems ignore case
         paths.append(folder / name)
     return paths
-
-
-def read_image(path: Path, stored: dict[str, Any] | None = None) -> np.ndarray:
-    return np.asarray(read_scaled(path, stored).image.convert("RGB"))

@@ -12,12 +12,13 @@ from torch.nn import functional as F
 
 from outrigger.data.class_numbers import ClassNumbers
 from outrigger.data.dataset import Dataset
+from outrigger.data.decoding import Source
 from outrigger.data.preview import colour_classes, thumbnail
+from outrigger.data.rgb_pictures import rgb_picture
 from outrigger.evaluation.linear_classifiers import inverse_deviation
 from outrigger.evaluation.patch_features import Bank, PatchEncoder
 from outrigger.runtime.distributed import collectives
 from outrigger_data.errors import UserError
-from outrigger_data.images.decoding import decode
 from outrigger_data.images.stored_masks import IGNORED
 
 NEIGHBOURS = 30
@@ -116,7 +117,8 @@ def score(
             true, said = truth[truth != IGNORED], predicted[truth != IGNORED]
             counts += [np.bincount(x, minlength=classes) for x in (true[true == said], true, said)]
             if position in drawn:
-                photo = Image.fromarray(decode(data.read(position).images[0]))
+                pixels, _ = Source(data.read(position).images[0]).decode()
+                photo = Image.fromarray(rgb_picture(pixels, data.pixels))
                 images = photo, colour_classes(truth), colour_classes(predicted)
                 shown.append((position, [thumbnail(image, EXAMPLE_PIXELS) for image in images]))
 

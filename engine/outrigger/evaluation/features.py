@@ -27,7 +27,7 @@ MOST_BYTES_IN_MEMORY = 1 << 30
 PROGRESS_SECONDS = 30
 
 Encode = Callable[[Tensor], Tensor]
-"""From uint8 `(batch, H, W, 3)` on the rank's device to `(batch, ..., width)` features."""
+"""From views, `(batch, H, W, C)`, on the rank's device to `(batch, ..., width)` features."""
 
 
 class NotFinite(UserError):

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from outrigger.data.dataset import Dataset
 from outrigger.evaluation.features import Features, embed_samples
+from outrigger.models.encoders import Encoder
+from outrigger.models.input_bands import BandSelection
 from outrigger.models.network import Network
+from outrigger.models.stems import RGB
 from outrigger.runtime.distributed.datasets import open_on_ranks
 from outrigger_data.shards.opening import Sources
 from outrigger_data.storage.access import Access
@@ -33,6 +36,14 @@ class FrozenEncoder:
             batch_size=self.batch_size,
             workers=self.workers,
         )
+
+
+def frozen_network(encoder: Encoder) -> Network:
+    """Return it in eval mode. Views repeat a single band, and a grey model takes it once."""
+    network = Network(encoder).eval()
+    if encoder.spec.channels == 1:
+        network.select_bands(BandSelection(RGB, (0,)))
+    return network
 
 
 def open_data(sources: Sources, access: Access, rows: int, shuffled: bool = False) -> Dataset:

@@ -11,7 +11,7 @@ from outrigger.data.dataset import Dataset
 from outrigger_data.errors import UserError, some
 from outrigger_data.shards.class_matching import class_key
 from outrigger_data.shards.index import NO_LABEL
-from outrigger_data.shards.shard_sets import renumbering, union, warn_of_mismatches
+from outrigger_data.shards.shard_sets import renumbering, union
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,6 @@ def labelled_classes(data: Dataset, flag: str) -> list[str]:
 def match_classes(train: Dataset, val: Dataset) -> list[str]:
     """Return the training set's classes. Raises unless they can score every validation sample."""
     known = set(labelled_classes(train, "--train-data"))
-    warn_of_mismatches([*train.sets, *val.sets])
     keys, wanted = set(map(class_key, known)), labelled_classes(val, "--val-data")
     if missing := [name for name in wanted if class_key(name) not in keys]:
         raise UserError(

@@ -42,7 +42,7 @@ class PatchEncoder:
     workers: int
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """From uint8 `(batch, S, S, 3)` to unit vectors, `(batch, rows, columns, width)`."""
+        """From views, `(batch, S, S, C)`, to unit vectors, `(batch, rows, columns, width)`."""
         _, patches = self.network.backbone.pooled_and_map(self.network.normalised(pixels))
         return F.normalize(patches.float(), dim=3)
 
@@ -54,7 +54,7 @@ class PatchEncoder:
     def bank(self, data: Dataset, positions: Sequence[int], most_bytes: int = BANK_BYTES) -> Bank:
         """Past `most_bytes`, each image gives a seeded sample of its patches. A collective."""
         size, device = self.network.spec.cropsize, collectives.device()
-        blank = torch.zeros(1, size, size, 3, dtype=torch.uint8, device=device)
+        blank = torch.zeros(1, size, size, self.network.view_channels, device=device)
         _, rows, columns, width = self.encode(blank).shape
         most = max(1, most_bytes // (4 * (width + len(self.classes))))
         images = min(len(positions), most)

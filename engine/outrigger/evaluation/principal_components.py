@@ -8,19 +8,19 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from outrigger.data.evaluation_batches import WholeImage
+from outrigger.evaluation.frozen_encoder import frozen_network
 from outrigger.models.encoders import Encoder
-from outrigger.models.network import Network
 
 
 @torch.no_grad()
 def component_pictures(encoder: Encoder, images: Iterable[np.ndarray]) -> list[Image.Image]:
     """Return a picture with a pixel for each patch. All images share the components and colours."""
-    network, size = Network(encoder).eval(), encoder.spec.cropsize
+    network, resize = frozen_network(encoder), WholeImage(encoder.spec.cropsize)
     network.backbone.map_width(encoder.spec)
 
     def patches(image: np.ndarray) -> Tensor:
-        small = Image.fromarray(image).resize((size, size), Image.Resampling.BILINEAR)
-        pixels = network.normalised(torch.from_numpy(np.array(small))[None])
+        pixels = network.normalised(torch.tensor(resize(image, 0))[None])
         return F.normalize(network.backbone.pooled_and_map(pixels)[1][0], dim=2)
 
     maps = torch.stack([patches(image) for image in images])

@@ -14,11 +14,13 @@ from outrigger.data.views import View
 from outrigger.evaluation.features import Encode
 from outrigger.runtime.distributed import collectives
 
-IMAGES = 256
+IMAGES, FEWEST_IMAGES = 256, 32
+MOST_LEVELS = 1 << 28
+"""Of all the views together, so that those of many bands fit in memory."""
 
 
 def fixed_views(data: Dataset, size: int, positions: Sequence[int]) -> Tensor:
-    """Return two views of each sound sample, the same in every run: `(samples, 2, H, W, 3)`."""
+    """Return two views of each sound sample, the same in every run: `(samples, 2, H, W, C)`."""
     # Colour alone must not be enough to pair two.
     view = View(size, (0.4, 1.0), (0.4, 0.4, 0.4, 0.1), jitter_p=1.0, grey_p=0.2)
     reader = CropReader(data, RandomCrop(size, view), max(1, len(positions)))
@@ -31,7 +33,8 @@ class ViewMatching:
 
     def __init__(self, data: Dataset, size: int) -> None:
         among = len(data) if data.can_jump else next(filter(None, data.shard_sizes))
-        count = min(among, IMAGES)
+        fitting = MOST_LEVELS // (2 * size**2 * data.pixels.channels) if data.pixels else IMAGES
+        count = min(among, IMAGES, max(fitting, FEWEST_IMAGES))
         positions = [number * among // count for number in range(count)]
         self.views = fixed_views(
             data, size, positions[collectives.rank() :: collectives.world_size()]

@@ -1,14 +1,18 @@
 """The README of an export: how to load it, and how it was trained."""
 
+from collections import defaultdict
 from pathlib import PurePath
 from typing import Any
 
 from outrigger.checkpoint.verdicts import in_words
+from outrigger.export.raw_input import measured_format
 from outrigger.models.encoders import Encoder
 from outrigger.models.pretrained.sources import HUB_NAME
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import declared
 from outrigger.settings.yaml_files import as_yaml
+from outrigger_data.images.pixel_format import PixelFormat
+from outrigger_data.images.robust_ranges import MOST_PIXELS, PERCENTILES
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.storage.redaction import without_url_paths
 
@@ -35,7 +39,12 @@ def shareable(value: Any, key: str = "") -> Any:
 
 def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: list[str]) -> str:
     """`code` is the lines of Python that load the export."""
-    spec = encoder.spec
+    spec, pixels = encoder.spec, encoder.spec.pixel_format
+    taken = "RGB in [0, 1]"
+    if measured := measured_format(spec):
+        taken = f"{spec.channels} channels in [0, 1], of {measured.describe_bands()}"
+        if format == "onnx":
+            taken = f"The measured values of all {measured.measured} bands, unscaled"
     source = provenance["source"] + (", EMA teacher" if provenance["teacher"] else "")
     lines = [
         "---",
@@ -51,7 +60,7 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
         "|---|---|",
         f"| Source | {source} |",
         *([f"| Verdict | {in_words(provenance['verdict'])} |"] if "verdict" in provenance else []),
-        f"| Input | RGB in [0, 1], {spec.cropsize} × {spec.cropsize} px |",
+        f"| Input | {taken}, {spec.cropsize} × {spec.cropsize} px |",
         *([f"| Scaling to 8 bits | {Scaling.from_dict(spec.scaling)} |"] if spec.scaling else []),
         f"| Mean | {list(spec.mean)} |",
         f"| Standard deviation | {list(spec.std)} |",
@@ -62,7 +71,9 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
         *code,
         "```",
     ]
-    if spec.scaling:
+    if pixels:
+        lines += ["", "## Bands and ranges", "", *_bands(pixels)]
+    elif spec.scaling:
         lines += [
             "",
             "Bands count from 1. Each band's range maps linearly to 0 and 1, and values beyond it "
@@ -72,3 +83,37 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
         recipe = as_yaml(settings).rstrip()
         lines += ["", "## Recipe", "", "```yaml", recipe, "```"]
     return "\n".join(lines) + "\n"
+
+
+def _bands(format: PixelFormat) -> list[str]:
+    colours = defaultdict[int, list[str]](list)
+    for band, colour in zip(format.rgb or (), ("red", "green", "blue"), strict=False):
+        colours[band].append(colour)
+    own = [tuple(f"percentile {percent:g}" for percent in PERCENTILES)] * len(format.bands)
+    rows = [
+        f"| {band} | {', '.join(colours[band])} | {low} | {high} |"
+        for band, (low, high) in zip(format.bands, format.range or own, strict=True)
+    ]
+    nodata = "a file's own fill value" if format.nodata is None else f"{format.nodata:g}"
+    notes = [
+        f"The training images had {format.measured} band{'s' * (format.measured > 1)} of "
+        f"{format.dtype}, counted from 1. Each range maps linearly to 0 and 1, and values beyond "
+        f"it are clipped before any resizing. Nodata becomes 0: NaN, and {nodata}."
+    ]
+    if len(format.bands) == 1:
+        notes.append("The band is repeated three times.")
+    if not format.range:
+        notes.append(
+            "The percentiles are those of each whole image, or of the whole volume for a slice. "
+            f"Outrigger estimates them from {MOST_PIXELS:,} pixels where there are more."
+        )
+    if format.is_photos:
+        notes.append("8-bit images keep their levels.")
+    notes.append("Where high values are dark, as in DICOM's MONOCHROME1, levels are inverted.")
+    return [
+        "| Band | Colour | Becomes 0 | Becomes 1 |",
+        "|---|---|---|---|",
+        *rows,
+        "",
+        " ".join(notes),
+    ]

@@ -1,22 +1,28 @@
-"""An export for ONNX Runtime and its like: normalised images in, features out."""
+"""An export for ONNX Runtime and its like: images in, features out.
+
+Photos go in normalised. A model with a pixel format takes the measured values themselves.
+"""
 
 import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from outrigger.export.raw_input import RawInput, measured_format
 from outrigger.models.backbone import Backbone
 from outrigger.models.encoders import REFUSALS, Encoder, agree, noise, patch_side
+from outrigger_data.images.pixel_format import PixelFormat
 
 FILE = "model.onnx"
-INPUT, OUTPUTS = "pixel_values", ("features", "feature_map")
+INPUT, RANGES, OUTPUTS = "pixel_values", "ranges", ("features", "feature_map")
 LARGEST_FILE = (2 << 30) - (64 << 20)
 """Protocol Buffers end at 2 GiB. Past this, the weights lie in a second file."""
 
@@ -34,34 +40,49 @@ class _WithMap(nn.Module):
 
 def write(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> bool:
     """Return whether it takes other sizes too. Raises `ValueError` if its outputs are wrong."""
-    module = _WithMap(encoder).eval() if maps else encoder.module
+    module: nn.Module = _WithMap(encoder).eval() if maps else encoder.module
+    example: Callable[[int, int], Tensor] = partial(noise, encoder.spec.channels)
+    if format := measured_format(encoder.spec):
+        module = raw = RawInput(module, encoder.spec, format).eval()
+        example = raw.example
+    save = partial(_save, module, OUTPUTS[: 1 + maps], config, file)
     side, step = encoder.spec.cropsize, patch_side(encoder.module)
-    own, other = noise(3, side, 3), noise(3, side + max(32, 2 * step), 1)[:, :, :side]
+    own, other = example(side, 3), example(side + max(32, 2 * step), 1)[:, :, :side]
     with suppress(*REFUSALS), _quietly():
         # Swin's windows follow from the size, and would take minutes to fail.
         if not any(hasattr(layer, "window_size") for layer in module.modules()):
             module(other)
-            _save(module, noise(3, side + 2 * step, 2)[:, :, : side + step], True, config, file)
+            save(example(side + 2 * step, 2)[:, :, : side + step], True)
             if _gives_the_same(module, file, own, other):
                 return True
     with _quietly():
-        _save(module, noise(3, side, 2), False, config, file)
+        save(example(side, 2), False)
     if not _gives_the_same(module, file, own):
         raise ValueError("onnxruntime gives other features")
     return False
 
 
-def _save(module: nn.Module, example: Tensor, any_size: bool, config: dict, file: Path) -> None:
+def _save(
+    module: nn.Module, outputs: tuple, config: dict, file: Path, example: Tensor, any_size: bool
+) -> None:
+    from onnxscript import ir
+
+    takes_ranges = isinstance(module, RawInput) and not module.format.range
+    inputs: dict[str, Any] = {INPUT: example} | ({RANGES: module.ranges} if takes_ranges else {})
     axes = {0: "batch"} | ({2: "height", 3: "width"} if any_size else {})
     program: Any = torch.onnx.export(
         module,
-        (example,),
-        input_names=[INPUT],
-        output_names=OUTPUTS[: 1 + isinstance(module, _WithMap)],
-        dynamic_shapes=(axes,),
+        tuple(one.clone() for one in inputs.values()),
+        input_names=list(inputs),
+        output_names=outputs,
+        dynamic_shapes=(axes, None)[: len(inputs)],
         dynamo=True,
         verbose=False,
     )
+    if takes_ranges:  # an input that is also an initializer may be left out
+        given = program.model.graph.inputs[1]
+        given.const_value = ir.tensor(inputs[RANGES].numpy(), name=RANGES)
+        program.model.graph.register_initializer(given)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props.update(
@@ -102,12 +123,26 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def code(name: str, maps: bool, any_size: bool) -> list[str]:
+def code(name: str, maps: bool, any_size: bool, format: PixelFormat | None) -> list[str]:
+    given, notes = "normalised_float32_nchw", []
+    if format:
+        given = "raw_float32_nchw"
+        notes = [
+            f"# Feed the measured values, (batch, {format.measured}, height, width), unscaled.",
+            "# Set any fill value that only the file declares to NaN. The graph picks the bands,",
+            "# scales, clips and normalises. It does not resize or crop.",
+        ]
+    if format and not format.range:
+        notes += [
+            "# It scales each image by its own percentiles. For slices of a volume, or crops of an",
+            f'# image, also feed "{RANGES}": those of the whole, float32 ({len(format.bands)}, 2).',
+        ]
     outputs = ", ".join(OUTPUTS) if maps else f"({OUTPUTS[0]},)"
     return [
         "import onnxruntime",
         "",
         f"session = onnxruntime.InferenceSession({json.dumps(f'THIS_FOLDER/{name}')})",
-        f'# {outputs} = session.run(None, {{"{INPUT}": normalised_float32_nchw}})',
+        f'# {outputs} = session.run(None, {{"{INPUT}": {given}}})',
+        *notes,
         f"# The batch{', the height and the width are' if any_size else ' is'} dynamic.",
     ]

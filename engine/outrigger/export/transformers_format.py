@@ -4,7 +4,6 @@ A model that came from transformers goes back in its own class. Any other is a `
 """
 
 import copy
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,11 @@ import torch
 from torch import nn
 
 from outrigger.export import timm_format
+from outrigger.export.raw_input import measured_format
 from outrigger.models.architectures import Call
+from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, Encoder, same_features
-from outrigger.models.pretrained.sources import EXPORT_CONFIG
+from outrigger.models.pretrained.sources import read_config
 from outrigger.models.pretrained.weight_pairing import copy_weights
 from outrigger.models.stems import RGB
 from outrigger.models.transformers_encoder import (
@@ -89,14 +90,18 @@ def load(folder: Path, call: Call) -> tuple[nn.Module, list[str]]:
     with quiet_transformers("--format transformers") as transformers:
         model = transformers.AutoModel.from_pretrained(folder)
         transformers.AutoImageProcessor.from_pretrained(folder)
-    is_wrapped = json.loads((folder / EXPORT_CONFIG).read_bytes())["model_type"] == "timm_wrapper"
+    config = read_config(folder)
+    is_wrapped = config["model_type"] == "timm_wrapper"
     module = model.timm_model if is_wrapped else TransformersEncoder(model)
     needs = "interpolate_pos_encoding" in getattr(module, "_options", ())
-    return module, [
+    code = [
         "from transformers import AutoImageProcessor, AutoModel",
         "",
         'processor = AutoImageProcessor.from_pretrained("THIS_FOLDER")',
         'model = AutoModel.from_pretrained("THIS_FOLDER")',
         "# features = model(**processor(images, return_tensors='pt')).pooler_output",
-        *["# At another size, also pass interpolate_pos_encoding=True."] * needs,
     ]
+    if measured_format(EncoderSpec.from_dict(config["outrigger"]["encoder"])):
+        warning = "# An image processor knows no bands or ranges, so use `prepare` below instead."
+        code = ["from transformers import AutoModel", "", code[3], warning]
+    return module, code + ["# At another size, also pass interpolate_pos_encoding=True."] * needs

@@ -16,6 +16,7 @@ from torch import nn
 from outrigger.checkpoint.verdicts import announce
 from outrigger.export import onnx_format, timm_format, torchvision_format, transformers_format
 from outrigger.export.model_card import model_card, shareable
+from outrigger.export.raw_input import measured_format, preparing_code
 from outrigger.models.architectures import (
     SWAV_WIDTHS,
     Call,
@@ -184,7 +185,12 @@ def _write(encoder: Encoder, call: Call, config: dict[str, Any], folder: Path) -
             code += _with_own_epsilon(reloaded, encoder.spec)
         if not agree(expected, reloaded(pixels)):
             raise ValueError(f"its {call.name} gives other features")
-    return [*code, "model.eval()"]
+    code.append("model.eval()")
+    if format := measured_format(encoder.spec):
+        code += preparing_code(encoder.spec, format, config["pretrained_cfg"]["crop_pct"])
+        output = ".pooler_output" * (writer is transformers_format)
+        code += ["", "", f"# features = model(prepare(values)){output}"]
+    return code
 
 
 def _with_own_epsilon(module: nn.Module, spec: EncoderSpec) -> list[str]:
@@ -203,7 +209,7 @@ def _with_own_epsilon(module: nn.Module, spec: EncoderSpec) -> list[str]:
 def _write_onnx(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> list[str]:
     any_size = onnx_format.write(encoder, config, file, maps)
     (file.parent / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    return onnx_format.code(file.name, maps, any_size)
+    return onnx_format.code(file.name, maps, any_size, measured_format(encoder.spec))
 
 
 def check_destination(out: Path, model: Path | None, overwrite: bool) -> None:

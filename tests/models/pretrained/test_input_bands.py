@@ -146,7 +146,7 @@ def test_a_frozen_teacher_sees_its_own_bands_in_its_own_ranges():
 
     narrow = replace(BANDS, range=((600, 3000),) * 13)
     for other in (narrow, replace(BANDS, scale="image", range=None)):
-        with pytest.raises(UserError, match="cannot be made of this run's views.*--range-from"):
+        with pytest.raises(UserError, match=r"cannot be made of this run's views.*--range-from"):
             selection_for_frozen(teacher.spec, other, "the teacher")
     with pytest.raises(UserError, match="takes bands 8 2 11 4 of 13, and the data has 8-bit RGB"):
         selection_for_frozen(teacher.spec, None, "the teacher")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from outrigger.data.dataset import Dataset
+from outrigger.data.pixel_formats import for_evaluation
 from outrigger.data.sample_order import mix
 from outrigger.evaluation import dense
 from outrigger.evaluation.features import NotFinite, embed_samples
@@ -18,6 +19,7 @@ from outrigger.methods.schedules import Length
 from outrigger.models.network import Network
 from outrigger.runtime.distributed.datasets import open_on_ranks
 from outrigger_data.errors import UserError
+from outrigger_data.shards.shard_sets import union
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,8 @@ class KnnMonitor:
 
         val = open_on_ranks(self.settings.val_data, self.settings.access)
         val.check_cache(1, MOST_ROWS)
+        if data.is_settled:  # a run from before pixel formats keeps its scores comparable
+            val = val.read_as(for_evaluation(data.pixels or union(data.sets).scaling, val))
         self.fingerprint = val.fingerprint()
         self.metric = "miou" if val.has_masks else "top1"
         most_neighbours, most_queries = MOST_IMAGES[self.metric]
