@@ -1,4 +1,4 @@
-"""Images and volumes to shards: a folder, flat, nested or one subfolder a class; a zip; or a list."""
+"""Images and volumes to shards: a folder, flat, nested or one folder a class; a zip; a list."""
 
 import os
 from collections import Counter
@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Unpack
 
+from outrigger_data.convert.band_files import StackedScenes, content_of, stack_band_files
 from outrigger_data.convert.class_folders import read_class_folders
-from outrigger_data.convert.image_files import SYSTEM_FOLDERS, is_image_name, open_file
+from outrigger_data.convert.image_files import SYSTEM_FOLDERS, Content, is_image_name, open_file
 from outrigger_data.convert.label_tables import Labelled, LabelTable, read_label_table
 from outrigger_data.convert.packed_strings import PackedStrings
 from outrigger_data.convert.path_lists import read_path_list
@@ -72,7 +73,7 @@ def shard_folder(
             root, found = source.with_suffix("") / archive.top, list(archive.members)
         else:
             root, found, has_columns = read_path_list(source, job)
-        paths = PackedStrings(job.observer.track(found, None, "finding images"))
+        paths: Sequence[str] = PackedStrings(job.observer.track(found, None, "finding images"))
         if (kept := without_stray_arrays(paths, others)) is not paths:
             paths = PackedStrings(kept)
         if others:
@@ -81,6 +82,11 @@ def shard_folder(
         if not paths:
             notes = "".join(f"; {note}" for note in job.notes)
             raise UserError(f"found no image files under {source}{notes}; check the path")
+
+        file_at = archive.content if archive else root.joinpath
+        is_listed = not (source.is_dir() or archive)  # a list names the images themselves
+        scenes = StackedScenes(paths) if is_listed else stack_band_files(paths, file_at, job)
+        paths = scenes.paths
 
         table = Labelled([], [], None)
         if file := label_table or (source if has_columns else None):
@@ -98,7 +104,9 @@ def shard_folder(
         if classes:
             _check_unlabelled(label_table or source, paths, numbers, job)
 
-        content = archive.content if archive else root.joinpath
+        def content(path: str) -> Content:
+            return content_of(path, scenes.files_of(path), file_at)
+
         if samples := cut_volumes(paths, content, job, slicing):
             paths = PackedStrings(map(paths.__getitem__, samples.files))
             numbers = [numbers[n] for n in samples.files] if classes else []
@@ -131,9 +139,11 @@ def _classes(
     outermost = (path.split("/")[:-1][start : start + 1] for path in paths)
     # Before too, since series that every patient has would look like a second choice of classes.
     if not are_patients(map(tuple, outermost), samples.groups):
+        noted = len(job.notes)
         classes, numbers = read_class_folders(paths, has_splits, level, job)
         if not are_patients(numbers, samples.groups):
             return classes, numbers
+        del job.notes[noted:]
     if any("/" in path for path in paths):
         job.facts.append(("labels", "none, as a folder holds one patient; see --label-level"))
     return [], []

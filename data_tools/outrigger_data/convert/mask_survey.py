@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from outrigger_data.convert.band_files import content_of
 from outrigger_data.convert.class_names import read_class_names
-from outrigger_data.convert.image_files import Content, read_file, skip_if_unreadable
+from outrigger_data.convert.image_files import Content, open_file, read_file, skip_if_unreadable
 from outrigger_data.convert.mask_values import (
     Mask,
     Orientation,
@@ -69,7 +70,8 @@ class SceneFiles:
     def __init__(self, root: Path, scenes: list[Scene], job: Conversion, slicing: Slicing) -> None:
         photos, masks = [one.photo for one in scenes], [one.masks[0] for one in scenes]
         self.scenes, self._root = scenes, root
-        self._samples: Samples | None = cut_volumes(photos, root.joinpath, job, slicing, masks)
+        self._bands = {one.photo: dict(one.bands) for one in scenes if one.bands}
+        self._samples: Samples | None = cut_volumes(photos, self._content, job, slicing, masks)
         self._places: dict[str, int] = {}
         if samples := self._samples:
             self.scenes = []
@@ -78,10 +80,13 @@ class SceneFiles:
                 self.scenes.append(Scene(name, tuple(x + fragment for x in scenes[file].masks)))
                 self._places[name] = place
 
+    def _content(self, path: str) -> Content:
+        return content_of(path, self._bands.get(path, {}), self._root.joinpath)
+
     def contents(self, photo: str, *masks: str) -> Contents:
         if self._samples and (place := self._places[photo]) < self._samples.slices:
             return Contents(self._samples.image(place), (self._samples.mask(place),))
-        return Contents(self._root / photo, tuple(self._root / mask for mask in masks))
+        return Contents(self._content(photo), tuple(self._root / mask for mask in masks))
 
     def groups(self, masks: Iterable[Mask]) -> list[int]:
         """Return a number for each, which those of one photo, volume or patient share."""
@@ -154,8 +159,8 @@ def read_mask(content: Content, mask: Mask) -> tuple[np.ndarray, Image.Transpose
 def _measure(colours: bool, is_own: bool, found: tuple[Scene, Contents]) -> list[Mask | Skip]:
     """`is_own` says that the values are the user's, and not those of a published data set."""
     scene, contents = found
-    with skip_if_unreadable(scene.photo):
-        stored, turn = stored_size(read_file(contents.photo))
+    with skip_if_unreadable(scene.photo), open_file(contents.photo) as stream:
+        stored, turn = stored_size(stream)
     sizes: dict[Orientation, tuple[int, int]]
     sizes = {"upright": stored[::-1] if turn in decoding.SWAPS_SIDES else stored, "stored": stored}
 

@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from outrigger_data.convert.band_files import stack_band_files
 from outrigger_data.convert.folder import find_images
 from outrigger_data.convert.image_files import is_image_name
 from outrigger_data.convert.image_names import stem_of
@@ -26,6 +27,8 @@ class Scene:
 
     photo: str
     masks: tuple[str, ...]
+    bands: tuple[tuple[str, str], ...] = ()
+    """Each band with its file, if the photo is saved as one file a band."""
 
 
 @dataclass(frozen=True)
@@ -87,25 +90,29 @@ def _by_stem(
 ) -> Layout:
     """Two parallel trees, or one. Only files whose stems have these `ends` count."""
 
-    def stems(root: Path, folder: str, end: str, job: Conversion) -> dict[str, list[str]]:
-        found = defaultdict(list)
+    def files_in(root: Path, folder: str, job: Conversion) -> list[str]:
         other = masks if folder == photos else photos
         nested = (f"{other}/",) if other.startswith(f"{folder}/") else ()
         paths = list(find_images(root / folder, job))
-        for path in without_stray_arrays(paths, Counter()):
-            stem, file = stem_of(path), f"{folder}/{path}"
-            if stem.endswith(end) and not file.startswith(nested):
+        files = (f"{folder}/{path}" for path in without_stray_arrays(paths, Counter()))
+        return [file for file in files if not file.startswith(nested)]
+
+    def stems(files: Iterable[str], folder: str, end: str) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for file in files:
+            if (stem := stem_of(file.removeprefix(f"{folder}/"))).endswith(end):
                 found[stem.removesuffix(end)].append(file)
         return found
 
     def scenes(root: Path, job: Conversion) -> Iterator[Scene]:
-        photo_files, mask_files = (
-            stems(root, photos, ends[0], job),
-            stems(root, masks, ends[1], job),
-        )
+        images = files_in(root, photos, job)
+        mask_files = stems(files_in(root, masks, job), masks, ends[1])
         if photos == masks:
             mask_files = {stem: files for stem, files in mask_files.items() if is_mask_name(stem)}
-            photo_files = {stem: x for stem, x in photo_files.items() if stem not in mask_files}
+            images = [file for file in images if not is_mask_name(stem_of(file))]
+        below = [file.removeprefix(f"{photos}/") for file in images]
+        stacked = stack_band_files(below, (root / photos).joinpath, job)
+        photo_files = stems((f"{photos}/{path}" for path in stacked.paths), photos, ends[0])
         fitting = photos_of(mask_files, photo_files)
         masks_of: dict[str, list[str]] = defaultdict(list)
         for mask, found in fitting.items():
@@ -126,7 +133,8 @@ def _by_stem(
                 others = ", ".join(files[1:] + matches)
                 job.skip(Skip(files[0], "ambiguous name", f"its stem is also that of {others}"))
             else:
-                yield Scene(files[0], (matches[0],))
+                own = stacked.files_of(files[0].removeprefix(f"{photos}/")).items()
+                yield Scene(files[0], (matches[0],), tuple((b, f"{photos}/{f}") for b, f in own))
         for stem, files in mask_files.items():
             if stem not in fitting:
                 job.skip(Skip(files[0], "missing image", f"no file {photos}/{stem}{ends[0]}.*"))
@@ -247,6 +255,9 @@ def _fits(folder: Path, layout: Layout) -> bool:
     # Taking every image of a VOC that has lists would mix its validation images in.
     has_lists = any(folder.glob("ImageSets/Segmentation/*val*.txt"))
     if layout.needs[0] == "JPEGImages" and has_lists:
+        return False
+    labels = (file.name for file in (folder / "labels").rglob("*"))
+    if layout.needs[-1] == "labels" and not any(map(is_image_name, labels)):  # YOLO's are text
         return False
     return all((folder / need).exists() for need in layout.needs)
 

@@ -11,8 +11,8 @@ from outrigger_data.images.decoding import UnreadableImage
 NPY = b"\x93NUMPY"
 
 
-def read_npy(stream: IO[bytes], most_pixels: int) -> np.ndarray:
-    """Return `(height, width, bands)`. Nothing is unpickled."""
+def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the shape, whether it is in Fortran order, and the type, which is a number's."""
     stream.seek(0)
     is_first_version = np.lib.format.read_magic(stream) == (1, 0)
     formats = np.lib.format
@@ -20,6 +20,12 @@ def read_npy(stream: IO[bytes], most_pixels: int) -> np.ndarray:
     shape, is_fortran, dtype = header(stream)
     if dtype.kind not in "buifc":
         raise UnreadableImage(f"the array holds {dtype.name}, not numbers")
+    return shape, is_fortran, dtype
+
+
+def read_npy(stream: IO[bytes], most_pixels: int) -> np.ndarray:
+    """Return `(height, width, bands)`. Nothing is unpickled."""
+    shape, is_fortran, dtype = read_header(stream)
     if len(shape) not in (2, 3) or min(shape) < 1:
         raise UnreadableImage(f"the array's shape is {shape}; an image has 2 or 3 axes")
     is_first = len(shape) == 3 and _has_bands_first(*shape)

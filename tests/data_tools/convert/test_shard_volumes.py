@@ -13,6 +13,8 @@ import pytest
 import tifffile
 
 import outrigger
+from outrigger_data.convert.pipeline import Conversion
+from outrigger_data.convert.volume_slices import Slicing, cut_volumes
 from outrigger_data.errors import UserError
 from outrigger_data.images import measurements
 from outrigger_data.images.stored_masks import decode_classes
@@ -86,7 +88,7 @@ def test_ct_shares_a_range_and_mr_is_scaled_by_volume(tmp_path):
     assert means[::2] == pytest.approx(means[1::2], abs=0.1) and means[0] > 4 * means[-1]
     ct = series(VOXELS, "a", RescaleSlope=1, RescaleIntercept=-1024)
     for name, files in {"dicom": ct, "nifti": {"a.nii.gz": nifti(VOXELS - 1024)}}.items():
-        ((low, high),) = shard(tmp_path / name, files).scaling["range"]
+        ((low, high),) = read_index(shard(tmp_path / name, files).path).pixels.range
         assert -1024 < low < -1000 and 950 < high < 976
 
 
@@ -133,7 +135,7 @@ def test_blank_slices_are_counted_and_damaged_files_skipped(tmp_path):
     assert out.facts["empty slices"].startswith("1 left out")
     assert out.skipped == {"unreadable image": 2, "unreadable volume": 1}
     assert shard(tmp_path, {}, "all", keep_empty=True).samples == 4
-    with pytest.raises(UserError, match="no image or volume was usable .*b.nii: .*NIfTI header"):
+    with pytest.raises(UserError, match=r"no image or volume was usable .*b.nii: .*NIfTI header"):
         shard(tmp_path / "none", {"b.nii": b"text"})
 
 
@@ -142,7 +144,7 @@ def test_arrays_are_images_only_alone_and_unclear_ones_stop(tmp_path):
     assert shard(tmp_path / "photos", photo).samples == 1
     with pytest.raises(UserError, match="keep_empty is about tiles and slices"):
         shard(tmp_path / "photos", {}, "again", keep_empty=True)
-    with pytest.raises(UserError, match="a.npy: its shape is .* if it has 5 slices"):
+    with pytest.raises(UserError, match=r"a.npy: its shape is .* if it has 5 slices"):
         shard(tmp_path, {"a.npy": npy(VOXELS)})
     assert np.array_equal(stored(shard(tmp_path, {}, axes="CYX").path), np.moveaxis(VOXELS, 0, 2))
     pages = shard(tmp_path / "pages", {"a.tif": tiff(VOXELS)}, bands=(3, 2, 1))
@@ -170,7 +172,7 @@ def test_no_tag_that_identifies_a_patient_gets_out(tmp_path, capfd, caplog):
     files["slope"] = good.replace(b"7654321", b"Zebedee")
     files["charset"] = good.replace(b"ISO_IR 192", b"Zebedee 19")
     files["colours"] = good.replace(b"MONOCHROME2", b"ZEBEDEEZEBE")
-    files["syntax"] = good.replace(b"1.2.840.10008.1.2\0", b"1.2.917042.1008.12")
+    files["syntax"] = good.replace(b"1.2.840.10008.1.2.1\0", b"1.2.917042.1008.1.12")
     files["uid"] = good.replace(b"1.2.917042.1", b"Zebedee.0001")
     files["cut"] = good[:-50]
     caplog.set_level(logging.DEBUG)
@@ -234,21 +236,26 @@ def test_segmented_volumes_split_whole_and_make_tiles_and_pairs(tmp_path):
         assert len({one["source"].partition("#")[0] for one in stock_samples(val.path)}) == 1
 
 
-def test_memory_does_not_grow_with_the_number_of_volumes(tmp_path):
-    def peak(count):
-        files = {f"{n}.npy": npy(voxels(n, (17, 256, 128))) for n in range(count)}
+def test_slices_wait_on_disk_and_not_in_memory(tmp_path):
+    def held(count):
+        job, data = Conversion(tmp_path / "out"), npy(voxels(shape=(2, 256, 512)))
         tracemalloc.start()
-        shard(tmp_path / str(count), files, range=(0, 1), nodata=0)
+        samples = cut_volumes(
+            [f"{n}.npy" for n in range(count)], lambda _: data, job, Slicing("ZYX")
+        )
+        assert samples.slices == 2 * count
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(32)[0] < peak(16)[0] + 4e6  # the further volumes have 18 MB
+    few, many = held(3)[0], held(13)[0]
+    assert many < few + 1e6  # the further volumes have 5 MB
 
 
 def test_the_hippocampus_folders_need_no_flag(tmp_path, shared_data):
     with tarfile.open(shared_data / "hippocampus.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     out = outrigger.shard(tmp_path / "hippocampus/val", tmp_path / "out", kind="segmentation")
-    assert out.classes == ["0", "1", "2"] and not out.skipped and out.scaling["scale"] == "image"
+    assert out.classes == ["0", "1", "2"] and not out.skipped
     pixels = read_index(out.path).pixels
+    assert pixels.scale == "image"
     for one in stock_samples(out.path)[:50]:
         assert np.ptp(pixels.levels(measurements.decode(one["tif"]))) > 60

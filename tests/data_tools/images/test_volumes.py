@@ -245,6 +245,13 @@ def test_a_stacks_channels_are_bands_and_its_other_axes_slices():
         assert np.array_equal(cut(read_stack(file)), expected)
 
 
+def test_a_stack_is_turned_upright_and_loses_its_alpha():
+    rgb = voxels(shape=(5, 12, 10, 3), dtype="u2")
+    rgba = np.concatenate([rgb, np.full_like(rgb[..., :1], 65535)], axis=3)
+    tifffile.imwrite(file := io.BytesIO(), rgba, photometric="rgb", extratags=[(274, "H", 1, 6)])
+    assert np.array_equal(cut(read_stack(file, "ZYX")), np.rot90(rgb, -1, (1, 2)))
+
+
 def test_damage_and_excess_are_refused_with_their_cause():
     whole = nifti(VOXELS)
     header = nibabel.Nifti1Header()
@@ -256,7 +263,7 @@ def test_damage_and_excess_are_refused_with_their_cause():
         (read_nifti, whole[:-8] + bytes(4) + whole[-4:], "CRC"),
         (read_nifti, b"<html>", "no NIfTI header"),
         (read_nifti, gzip.compress(header.binaryblock + bytes(300)), "over the limit of 4 GiB"),
-        (read_npy, npy(np.array([[{}, {}]] * 2)), "it holds object"),
+        (read_npy, npy(np.array([[{}, {}]] * 2)), "holds object"),
         (read_npy, npy(VOXELS[0])[:-9], "damaged"),
     ]:
         with pytest.raises(UnreadableImage, match=cause):

@@ -6,6 +6,7 @@ from typing import IO
 import numpy as np
 
 from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.numpy_arrays import read_header
 from outrigger_data.images.rasters import reading
 from outrigger_data.images.volumes.volume import Volume, check_size, with_axes
 
@@ -20,21 +21,13 @@ class UnclearAxes(UnreadableImage):
 def read_npy(stream: IO[bytes], axes: str | None = None, has_bands: bool = False) -> Volume:
     """`has_bands` says that the user named bands, so that an unclear axis holds them."""
     with reading():
-        formats = np.lib.format
-        is_first = formats.read_magic(stream) == (1, 0)
-        read_header = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
         shape, _, dtype = read_header(stream)
-        if dtype.kind not in "biuf" or len(shape) < 2 or 0 in shape:
-            raise UnreadableImage(f"it holds {dtype.name} in the shape {shape}, which is no image")
+        if len(shape) < 2 or 0 in shape:
+            raise UnreadableImage(f"the array's shape is {shape}, which is no image's")
         check_size(math.prod(shape) * dtype.itemsize)
         axes = checked_axes(axes, shape) if axes and len(shape) > 2 else _axes(shape, has_bands)
         stream.seek(0)
-        values = formats.read_array(stream, allow_pickle=False)
-    if dtype.kind == "b":
-        values = values.astype(np.uint8) * 255
-    elif dtype.kind == "f":
-        values = values.astype(np.result_type(dtype, np.float32), copy=False)
-    values = with_axes(values.astype(values.dtype.newbyteorder("="), copy=False), axes)
+        values = with_axes(np.lib.format.read_array(stream, allow_pickle=False), axes)
     return Volume(values=values, is_rgb=values.shape[4] == 3)
 
 

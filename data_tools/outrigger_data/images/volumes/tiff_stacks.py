@@ -6,6 +6,7 @@ from typing import IO, Any
 import numpy as np
 
 from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.measurements import upright
 from outrigger_data.images.rasters import open_raster, reading
 from outrigger_data.images.volumes.numpy_arrays import checked_axes
 from outrigger_data.images.volumes.volume import Volume, check_size, with_axes
@@ -33,14 +34,15 @@ def read_stack(stream: IO[bytes], axes: str | None = None, is_mask: bool = False
         values, own = parts[0], alike[0].axes
         if len(parts) > 1:
             values, own = np.stack(parts), "I" + own
-        if axes and not set(own) & set("ZTC") and values.ndim > 2:
+        if axes and not set(own) & set("ZTC") and values.ndim > 2 and own[-1] != "S":
             own = checked_axes(axes, values.shape)
-        values = with_axes(values.astype(np.uint8) * 255 if values.dtype == bool else values, own)
-    is_rgb = first.is_rgb and "S" in own
+        values = np.moveaxis(upright(np.moveaxis(with_axes(values, own), 0, 2), first.turn), 2, 0)
+    has_samples = "S" in own
+    may_have_alpha = has_samples and not is_mask and values.shape[4] == first.bands
     return Volume(
-        values=values[..., :3] if is_rgb and first.alpha == 3 and not is_mask else values,
+        values=values[..., : first.measured_bands] if may_have_alpha else values,
         nodata=first.nodata,
-        is_rgb=is_rgb,
+        is_rgb=first.is_rgb and has_samples,
         inverted=first.inverted,
     )
 

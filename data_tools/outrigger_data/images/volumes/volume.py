@@ -7,7 +7,8 @@ from itertools import product
 import numpy as np
 
 from outrigger_data.images.decoding import UnreadableImage
-from outrigger_data.images.measurements import Measurement, Scale
+from outrigger_data.images.measurements import Measurement, Scale, measure
+from outrigger_data.images.rasters import InMemory
 from outrigger_data.images.robust_ranges import MOST_PIXELS, robust_range
 from outrigger_data.limits import LARGEST_VOLUME
 
@@ -63,7 +64,7 @@ class Volume:
         return [f"#{name}" for name in names] if len(names) > 1 else [""]
 
     def aligned(self, mask: "Volume") -> np.ndarray:
-        """Return the mask's values as this volume's lie: by their affines, if both have real ones."""
+        """Return the mask's values as this volume's lie: by their affines, if both are placed."""
         values, affine = mask.values, mask.affine
         if by_affines := self.is_placed and mask.is_placed:
             from nibabel import orientations  # slow to import
@@ -103,6 +104,9 @@ def with_axes(values: np.ndarray, axes: str) -> np.ndarray:
 
     Y and X are a slice's, C and S hold bands, and all others hold slices.
     """
+    if values.dtype.kind in "bc" or values.dtype == np.float16 or not values.dtype.isnative:
+        row = InMemory(values.reshape(1, -1))  # converted as a single image's values are
+        values = measure(row, row.whole).values.reshape(values.shape)
     bands = [n for n, axis in enumerate(axes) if axis in "CS"]
     outer = [n for n, axis in enumerate(axes) if axis not in "YXCS"]
     values = values.transpose(*outer, axes.index("Y"), axes.index("X"), *bands)
