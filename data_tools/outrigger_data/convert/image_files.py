@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -14,6 +14,7 @@ from outrigger_data.images import decoding, measurements
 from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.photos import LOSSY, Photo
 from outrigger_data.images.pixel_format import PixelFormat
+from outrigger_data.images.rasters import BandStreams
 from outrigger_data.images.source_images import OtherBands, Picture, Reading, read_picture
 from outrigger_data.images.volumes.file_kinds import kind_by_name
 from outrigger_data.limits import LARGEST_IMAGE
@@ -35,7 +36,15 @@ OTHER_BANDS = "other bands"
 MEASURED = "images stored losslessly as "
 CLIPPED = "images that the range leaves nearly all black or white; see --range and --nodata"
 
-Content = Path | bytes | Callable[[], bytes]
+
+@dataclass(frozen=True)
+class BandFiles:
+    """A scene that is saved as one file a band."""
+
+    files: dict[str, "Content"]
+
+
+Content = Path | bytes | Callable[[], bytes] | BandFiles
 """An image's file, or a way for a worker to get it."""
 
 
@@ -99,7 +108,17 @@ def skip_if_unreadable(source: str, what: str = "image") -> Iterator[None]:
         raise Skip(source, f"unreadable {what}", error.strerror or str(error)) from None
 
 
+def is_on_disk(content: Content) -> bool:
+    parts = content.files.values() if isinstance(content, BandFiles) else [content]
+    return all(isinstance(part, Path) for part in parts)
+
+
 def open_file(content: Content) -> IO[bytes]:
+    if isinstance(content, BandFiles):
+        with ExitStack() as opened:
+            streams = {b: opened.enter_context(open_file(f)) for b, f in content.files.items()}
+            opened.pop_all()
+        return BandStreams(streams)
     if not isinstance(content, Path):
         return io.BytesIO(content if isinstance(content, bytes) else content())
     if content.exists() and not content.is_file():  # reading a named pipe would hang
@@ -108,6 +127,9 @@ def open_file(content: Content) -> IO[bytes]:
 
 
 def read_file(content: Content) -> bytes:
+    """A scene of several files is known by its first."""
+    if isinstance(content, BandFiles):
+        content = next(iter(content.files.values()))
     with open_file(content) as stream:
         return stream.read()
 

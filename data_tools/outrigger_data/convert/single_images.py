@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from outrigger_data.convert.image_files import (
+    BandFiles,
     Content,
     Preparation,
     Probe,
     for_shard,
+    is_on_disk,
     open_file,
     open_picture,
     skip_if_unreadable,
@@ -90,12 +91,12 @@ def _sample(picture: Picture, preparation: Preparation, label: int, source: str)
 def _plan(
     tiling: Tiling, preparation: Preparation, numbered: tuple[int, Entry]
 ) -> list[tuple[int, list[Box] | None, Ranges | None]]:
-    """Only a TIFF on disk can be read in parts, and so be shared among the workers."""
+    """A TIFF or band files on disk are read in parts, and so are shared among the workers."""
     number, entry = numbered
-    if isinstance(entry.content, Path):
+    if is_on_disk(entry.content):
         with skip_if_unreadable(entry.where or entry.source), open_file(entry.content) as stream:
-            if is_tiff(stream):
-                source = open_source(stream, preparation.reading)
+            if is_tiff(stream) or isinstance(entry.content, BandFiles):
+                source = open_source(stream, preparation.reading, LARGEST_WHOLE_SCENE)
                 whole = _own_range(source, preparation)
                 return [(number, boxes, whole) for boxes in tiling.pieces(source.raster)]
     return [(number, None, None)]

@@ -176,12 +176,14 @@ def masked(image: Measurement, valid: np.ndarray) -> Measurement:
     low, high = int(limits.min), int(limits.max)
     if image.nodata is not None and image.nodata % 1 == 0 and low <= image.nodata <= high:
         fill: int | None = int(image.nodata)
+    elif values.dtype == np.uint8:  # black is how nodata is shown, even where it cannot be marked
+        fill = high if image.inverted else low
+        if ((values == fill) & valid).all(axis=-1).any():
+            return replace(image, values=np.where(valid, values, fill))
     else:
         # Nodata is kept as a float, which does not hold every 64-bit integer.
         used, last = set(np.unique(values[valid]).tolist()), min(high, 1 << 53)
         fill = next((n for n in chain((low, last), range(low, last)) if n not in used), None)
-    if fill is None and values.dtype == np.uint8:  # black is how nodata is shown
-        return replace(image, values=np.where(valid, values, np.uint8(255 * image.inverted)))
     if fill is None:
         values, fill = values.astype(np.int32), low - 1
     return replace(image, values=np.where(valid, values, fill), nodata=float(fill), is_masked=True)

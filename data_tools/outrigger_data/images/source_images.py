@@ -14,8 +14,8 @@ from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.photos import LOSSY, Photo
 from outrigger_data.images.pixel_format import PixelChoices, picked
 from outrigger_data.images.pixel_survey import fits
-from outrigger_data.images.rasters import Box, InMemory, Raster, is_tiff, open_raster
-from outrigger_data.limits import LARGEST_SEGMENT, MOST_BANDS
+from outrigger_data.images.rasters import Box, InMemory, Raster, check_size, is_tiff, open_raster
+from outrigger_data.limits import MOST_BANDS
 
 NOT_ALPHA = (
     "images whose last band is tagged as alpha but looks measured, and was left out; see --bands"
@@ -110,12 +110,12 @@ class SourceImage:
             return raster.is_rgb or self.count == 3
         return bands == (1,) and (self.count == 1 or raster.alpha == 1)
 
+    def read_whole(self) -> Picture:
+        check_size(self.raster.height, self.raster.width, len(self.bands), self.raster.dtype)
+        return self.read(self.raster.whole)
+
     def read(self, box: Box) -> Picture:
         raster, bands, is_chosen = self.raster, self.bands, bool(self.reading.choices.bands)
-        if box.height * box.width * len(bands) * raster.dtype.itemsize > LARGEST_SEGMENT:
-            raise UnreadableImage(
-                f"its values are over the limit of {LARGEST_SEGMENT >> 30} GiB; cut it with --tile"
-            )
         has_alpha = not is_chosen and len(bands) < self.count
         remarks = (NOT_ALPHA,) if has_alpha and not raster.is_transparent else ()
         if self.is_photo:
@@ -155,8 +155,7 @@ def read_picture(stream: IO[bytes], reading: Reading) -> Picture:
             if reading.bands != 1:  # photos and grey measurements both give three channels
                 reading.check(3)
             return photo
-    decoding.check_pixels(source.raster.height * source.raster.width)
-    picture = source.read(source.raster.whole)
+    picture = source.read_whole()
     if source.stored and source.bands == (*range(1, source.count + 1),):
         stream.seek(0)
         return replace(picture, data=stream.read())
@@ -189,11 +188,12 @@ def open_unless_photo(
     return SourceImage(raster or _decoded(stream, reading), reading)
 
 
-def stored_size(data: bytes) -> tuple[tuple[int, int], Image.Transpose | None]:
+def stored_size(stream: IO[bytes]) -> tuple[tuple[int, int], Image.Transpose | None]:
     """Return the width and height before the image is turned upright, and that turn."""
-    if raster := open_raster(io.BytesIO(data)):
+    if raster := open_raster(stream):
         return (raster.width, raster.height), raster.turn
-    stored = photos.load(data)[1]
+    stream.seek(0)
+    stored = photos.load(stream.read())[1]
     return stored.size, decoding.upright_turn(stored)
 
 

@@ -36,6 +36,10 @@ class StackedBands(Raster):
         )
 
     @property
+    def is_ordinary(self) -> bool:
+        return False  # there is no one file that Pillow could read
+
+    @property
     def segment(self) -> tuple[int, int]:
         return (
             max(band.segment[0] * self.height // band.height for band in self._bands),
@@ -75,12 +79,8 @@ def _open_band(name: str, stream: IO[bytes], most_pixels: int) -> Raster:
     except UnreadableImage as error:
         raise UnreadableImage(f"its band {name}: {error}") from error
     if raster.bands > 1 or raster.frames > 1:
-        raise NotOneBand(f"the file of its band {name} has several bands or pages")
+        raise UnreadableImage(f"the file of its band {name} has several bands or pages")
     return raster
-
-
-class NotOneBand(UnreadableImage):
-    """A file is named as one band of a scene, and holds more."""
 
 
 def _covers(band: Raster, finest: Raster) -> bool:
