@@ -10,6 +10,7 @@ from typing import Literal
 
 from outrigger_data.convert.image_files import (
     TIFF_SUFFIXES,
+    BandFiles,
     Content,
     is_image_name,
     open_file,
@@ -66,7 +67,8 @@ def find_volumes(
     """Return the volumes, and the files of single images. Files `apart` are in no one series."""
     volumes, singles, unknown = [], array("q"), array("q")
     for number, path in enumerate(paths):
-        if (format := format_of(path)) is None:
+        format = format_of(path)
+        if format is None or (format == "npy" and isinstance(content(path), BandFiles)):
             singles.append(number)
         elif format in ("nifti", "npy"):
             volumes.append(VolumeFiles(format, array("q", [number])))

@@ -27,7 +27,7 @@ def patient_in(path: str) -> str:
 
 def are_patients(folders: Iterable[Hashable], patients: Iterable[int]) -> bool:
     """Whether most folders hold one patient or one volume each, and so are no classes."""
-    held = defaultdict(set)
+    held: dict[Hashable, set[int]] = defaultdict(set)
     for folder, patient in zip(folders, patients, strict=True):
         if len(held[folder]) < 2:
             held[folder].add(patient)

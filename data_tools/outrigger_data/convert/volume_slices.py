@@ -113,7 +113,6 @@ def cut_volumes(
     masks: Sequence[str] | None = None,
 ) -> Samples | None:
     """Return None if all files are single images. `masks` has a path for each of `paths`."""
-
     uses = Counter(masks or ())
 
     def volume_mask(number: int) -> str | None:
@@ -145,8 +144,8 @@ def cut_volumes(
         tracked = job.observer.track(results, len(volumes), "cutting volumes")
         for pieces, volume in zip(tracked, volumes, strict=True):
             first = volume.files[0]
-            patient = volume.header.patient if volume.header else None
-            patient = patient or patient_in(masks[first] if masks else paths[first])
+            tagged = volume.header.patient if volume.header else None
+            patient = tagged or patient_in(masks[first] if masks else paths[first])
             group = patients.setdefault(patient, first)
             before = samples.slices
             for piece in pieces:
@@ -160,12 +159,9 @@ def cut_volumes(
     for number in singles:
         samples.add(paths[number], number, number)
     if not samples.names:
+        if counts["empty"]:
+            raise UserError(f"all {counts['empty']:,} slices are empty; see --keep-empty")
         why = job.first_skip or "; ".join(job.notes)
-        why = (
-            f"all {counts['empty']:,} slices are empty; see --keep-empty"
-            if counts["empty"]
-            else why
-        )
         raise UserError(f"no image or volume was usable ({why}), so nothing was written")
     if samples.slices > counts["volumes"]:
         job.facts.append(("volumes", f"{counts['volumes']:,}, cut into {samples.slices:,} slices"))
@@ -189,7 +185,7 @@ def _attempt(
 
 def _cut(slicing: Slicing, choices: PixelChoices, task: _Task) -> Iterator[_Slice | Skip | None]:
     if task.format == "dicom":
-        frames, origins = [], []
+        frames, origins = list[dicom.Frame](), list[int]()
         for file in task.images:
             try:
                 with skip_if_unreadable(file.path), open_file(file.content) as stream:

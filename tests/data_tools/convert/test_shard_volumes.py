@@ -151,6 +151,11 @@ def test_arrays_are_images_only_alone_and_unclear_ones_stop(tmp_path):
     assert np.array_equal(stored(pages.path), np.moveaxis(VOXELS[2::-1], 0, 2))
 
 
+def test_arrays_of_one_band_each_are_one_scene(tmp_path):
+    out = shard(tmp_path, {f"a_B0{n + 1}.npy": npy(band) for n, band in enumerate(VOXELS)})
+    assert np.array_equal(stored(out.path), np.moveaxis(VOXELS, 0, 2))
+
+
 def test_colour_frames_are_photos(tmp_path):
     out = shard(tmp_path, {"a.dcm": (file := PYDICOM / "SC_rgb_rle_2frame.dcm").read_bytes()})
     frames = [seen(out.path)[f"a.dcm#slice={n}"] for n in range(2)]

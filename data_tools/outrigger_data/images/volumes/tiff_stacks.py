@@ -7,14 +7,14 @@ import numpy as np
 
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.images.measurements import upright
-from outrigger_data.images.rasters import open_raster, reading
+from outrigger_data.images.rasters import is_tiff, open_raster, reading
 from outrigger_data.images.volumes.numpy_arrays import checked_axes
 from outrigger_data.images.volumes.volume import Volume, check_size, with_axes
 
 
 def is_stack(stream: IO[bytes], pages_as_bands: bool, has_axes: bool) -> bool:
     """With `has_axes`, what would be bands may be slices too."""
-    raster = open_raster(stream, pages_as_bands and not has_axes)
+    raster = open_raster(stream, pages_as_bands and not has_axes) if is_tiff(stream) else None
     return raster is not None and (raster.frames > 1 or (has_axes and raster.bands > 1))
 
 

@@ -23,7 +23,7 @@ def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
             t for t in (np.int16, np.int32) if np.iinfo(t).min <= low <= high <= np.iinfo(t).max
         )
         dtype = next(fitting, np.float64)
-    values = np.empty_like(stored, dtype)
+    values: np.ndarray = np.empty_like(stored, dtype)
     sources, targets = stored.ravel("K"), values.ravel("K")
     for start in range(
         0, stored.size, _AT_ONCE
