@@ -126,6 +126,11 @@ class Conversion:
         """Survey the first of the shuffled inputs, once. A set of photos costs a few headers."""
         if self._preparation is None:
             format = self._survey(inputs)
+            if not format and self.pixels.measured not in (None, 1, 3):
+                raise UserError(
+                    f"--range-from is for images of {self.pixels.measured} bands, and most of "
+                    "these lack them; name data from the same instrument, or leave it out"
+                )
             reading = Reading(self.pixels, format.measured if format else 3)
             self._preparation = Preparation(self.resize, reading, format)
         return self._preparation
@@ -299,10 +304,15 @@ class Conversion:
                 if not isinstance(result, Skip):
                     yield place, result
                     continue
-                many = max(min(MOST_MISFITS, total / 2), place / 100)
-                if result.cause == OTHER_BANDS and self.skipped[OTHER_BANDS] + 1 >= many:
+                if result.cause == OTHER_BANDS and self._are_many_misfits(place, total):
                     raise UserError(str(result))
                 self.skip(result)
+
+    def _are_many_misfits(self, done: int, total: int) -> bool:
+        """Where `--bands` fits some images, it has said which belong to the data set."""
+        if self.pixels.bands and self._preparation and self._preparation.format:
+            return False
+        return self.skipped[OTHER_BANDS] + 1 >= max(min(MOST_MISFITS, total / 2), done / 100)
 
 
 def _attempt(function: Callable[[Item], Result], item: Item) -> Result | Skip:

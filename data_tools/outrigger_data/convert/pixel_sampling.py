@@ -13,9 +13,14 @@ from outrigger_data.images import decoding
 from outrigger_data.images.measurements import Ranges
 from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.images.pixel_survey import sampled, survey
-from outrigger_data.images.rasters import Box
 from outrigger_data.images.robust_ranges import own_range, some_pixels
-from outrigger_data.images.source_images import Measured, Reading, SourceImage, open_unless_photo
+from outrigger_data.images.source_images import (
+    Measured,
+    Picture,
+    Reading,
+    SourceImage,
+    open_unless_photo,
+)
 from outrigger_data.limits import LARGEST_WHOLE_SCENE
 from outrigger_data.progress import Skip
 
@@ -34,8 +39,7 @@ def sample_pixels(reading: Reading, pieces: int, probe: Probe) -> Measured | str
             return PHOTO
         if probe.is_scene:
             return _sample_scene(source, pieces)
-        decoding.check_pixels(source.raster.height * source.raster.width)
-        whole = _read(source, source.raster.whole)
+        whole = _measured(source.read_whole())
         return replace(whole, image=sampled(whole.image))
     return None
 
@@ -62,7 +66,7 @@ def _sample_scene(source: SourceImage, pieces: int) -> Measured:
     boxes = [bounds(piece) for piece in Tiling(_SIDE).pieces(source.raster)]
     parts: list[np.ndarray] = []
     for number in np.random.RandomState(0).permutation(len(boxes)):
-        values = (piece := _read(source, boxes[number])).image.values
+        values = (piece := _measured(source.read(boxes[number]))).image.values
         tops, lefts = (range(0, side, _SIDE) for side in values.shape[:2])
         squares = (values[y : y + _SIDE, x : x + _SIDE] for y in tops for x in lefts)
         varied = [some_pixels(one) for one in squares if (one != one[0, 0]).any()]
@@ -77,7 +81,6 @@ def _sample_scene(source: SourceImage, pieces: int) -> Measured:
     return replace(piece, image=sampled(image))
 
 
-def _read(source: SourceImage, box: Box) -> Measured:
-    picture = source.read(box)
+def _measured(picture: Picture) -> Measured:
     assert isinstance(picture, Measured)
     return picture

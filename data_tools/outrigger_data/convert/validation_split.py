@@ -10,6 +10,7 @@ from outrigger_data.convert.image_files import Probe, open_file, read_file
 from outrigger_data.errors import UserError
 from outrigger_data.images import decoding
 from outrigger_data.images.pixel_format import PixelChoices
+from outrigger_data.images.rasters import check_size
 from outrigger_data.images.source_images import Reading, open_source
 from outrigger_data.progress import Skip
 from outrigger_data.shards.index import NO_LABEL
@@ -30,7 +31,7 @@ def fingerprint(choices: PixelChoices, probe: Probe) -> int | None:
     with suppress(decoding.UnreadableImage, OSError, Skip):
         with suppress(decoding.UnreadableImage), open_file(probe.content) as stream:
             raster = (source := open_source(stream, Reading(choices))).raster
-            decoding.check_pixels(raster.height * raster.width)
+            check_size(raster.height, raster.width, len(source.bands), raster.dtype)
             values = raster.read(raster.whole, [n - 1 for n in source.bands if n <= raster.bands])
             if source.stored and values.min() == values.max():
                 return None  # volumes that share a blank slice are no copies

@@ -148,7 +148,10 @@ class PixelFormat:
         parts = [f"{self.describe_bands()} of {self.dtype}"]
         if self.rgb and len(self.bands) > 1:
             parts.append(f"RGB {' '.join(map(str, self.rgb))}")
-        if self.range:
+        if self.range and len(set(self.range)) > 4:
+            lows, highs = zip(*self.range, strict=True)
+            parts.append(f"a range for each band, within {min(lows):g} to {max(highs):g}")
+        elif self.range:
             ranges = self.range if len(set(self.range)) > 1 else self.range[:1]
             parts.append("range " + some([f"{low:g} to {high:g}" for low, high in ranges]))
         else:

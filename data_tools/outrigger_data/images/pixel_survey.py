@@ -10,7 +10,7 @@ import numpy as np
 from outrigger_data.errors import UserError
 from outrigger_data.images.measurements import Measurement, Ranges, Scale
 from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
-from outrigger_data.images.robust_ranges import robust_range, some_pixels
+from outrigger_data.images.robust_ranges import MOST_PIXELS, robust_range, some_pixels
 from outrigger_data.limits import MOST_BANDS
 
 IMAGES = 256
@@ -44,7 +44,11 @@ def survey(
         return None
     own = held.bands if held else tuple(range(1, count + 1))
     measured, bands = held.measured if held else count, choices.bands or own
-    _check(choices, measured, own)
+    _check(
+        replace(choices, measured=None) if among_photos and choices.measured == 1 else choices,
+        measured,
+        own,
+    )
     dtype = np.result_type(*(one.values.dtype for one in found))
     rgb = choices.rgb or _rgb(bands, own, found, held)
     format = PixelFormat(measured, bands, dtype.name, rgb, nodata=choices.nodata)
@@ -77,10 +81,8 @@ def survey(
 
 def sampled(image: Measurement) -> Measurement:
     """Return some of its pixels, as an image one pixel wide."""
-    pixels = some_pixels(image.values)
-    most = max(1, MOST_VALUES // IMAGES // pixels.shape[1])
-    if len(pixels) > most:  # at random, since a stride could keep to a few columns
-        pixels = pixels[np.random.RandomState(0).randint(len(pixels), size=most)]
+    most = min(MOST_PIXELS, MOST_VALUES // IMAGES // image.values.shape[2])
+    pixels = some_pixels(image.values, most)
     return replace(image, values=pixels[:, None].copy())
 
 

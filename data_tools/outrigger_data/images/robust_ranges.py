@@ -1,5 +1,7 @@
 """Percentile ranges of measured values, for a whole data set, a volume or one image."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from outrigger_data.images.measurements import Ranges
@@ -10,21 +12,26 @@ MOST_PIXELS = 1 << 14
 
 
 def own_range(values: np.ndarray) -> Ranges:
-    """Return the range of each band of floats, `(..., bands)`, from a fixed sample of pixels."""
+    """Return the range of each band of values, `(..., bands)`, from a fixed sample of pixels."""
     return robust_range(some_pixels(values))
 
 
-def some_pixels(values: np.ndarray) -> np.ndarray:
-    """From `(..., bands)` to `(pixels, bands)`. NumPy promises to keep this generator's stream."""
+def some_pixels(values: np.ndarray, most: int = MOST_PIXELS) -> np.ndarray:
+    """From `(..., bands)` to `(pixels, bands)`."""
     pixels = values.reshape(-1, values.shape[-1])
-    if len(pixels) <= MOST_PIXELS:
-        return pixels
-    return pixels[np.random.RandomState(0).randint(len(pixels), size=MOST_PIXELS)]
+    return pixels if len(pixels) <= most else pixels.take(_places(len(pixels), most), axis=0)
+
+
+@lru_cache(maxsize=16)
+def _places(pixels: int, count: int) -> np.ndarray:
+    """Random, since a stride could keep to a few columns. NumPy promises to keep this stream."""
+    return np.random.RandomState(0).randint(pixels, size=count)
 
 
 def robust_range(pixels: np.ndarray) -> Ranges:
     """`pixels` is `(pixels, bands)`, with NaN for nodata."""
-    bands = np.sort(np.ascontiguousarray(pixels.T))  # NaN comes last
+    bands = pixels.T.astype(np.result_type(pixels.dtype, np.float32), order="C")
+    bands.sort()  # NaN comes last
     counts = len(pixels) - np.isnan(bands).sum(axis=1)
     return tuple(_ends(band[:count]) for band, count in zip(bands, counts.tolist(), strict=True))
 

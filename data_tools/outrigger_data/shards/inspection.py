@@ -43,7 +43,7 @@ def inspect(
     data: ShardSet, *, verify: bool = False, workers: int = 0, observer: Observer | None = None
 ) -> Findings:
     """Check each shard's size and table. With `verify`, also read and decode every image."""
-    bands = data.pixels and len(data.held_bands or range(data.pixels.measured))
+    bands = len(data.held_bands or range(data.pixels.measured)) if data.pixels else None
     findings, check = Findings(), partial(_check_shard, verify, bands)
     workers = min(workers, len(data.tars), data.samples // 100)
     mapped = ordered_map(check, data.tars, workers) if verify else Threads(8).map(check, data.tars)

@@ -171,6 +171,10 @@ def data_format(data: Dataset, choices: PixelChoices) -> PixelFormat | None:
     ):
         if choices.bands or choices.rgb:
             raise UserError(f"{data} holds 8-bit photos; leave out --bands and --rgb")
+        if choices.scale == "image" or 0 < (choices.nodata or 0) < 256:
+            raise UserError(
+                f"{data} holds 8-bit photos; give --scale and --nodata to `outrigger shard`"
+            )
         if not choices.range:  # which says that the set has images of more bits, however few
             return None
     found = data.on_one_rank(lambda: survey(_images(data, IMAGES), choices, first), SURVEYING)

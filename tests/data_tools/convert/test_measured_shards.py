@@ -7,8 +7,10 @@ import shutil
 import tarfile
 
 import numpy as np
+import pyarrow
 import pytest
 import tifffile
+from pyarrow import parquet
 
 import outrigger
 from outrigger.data.dataset import Dataset
@@ -74,6 +76,16 @@ def test_a_zip_a_list_and_a_tsv_keep_the_values_too(shard, tmp_path):
         assert np.array_equal(stored(shards)["a.tif"], values[..., [8, 1]])
 
 
+def test_parquet_rows_and_ready_made_pairs_keep_the_values_too(shard, tmp_path):
+    files = {"a_anchor0.tif": scene(0), "a_Nanchor0.tif": scene(1)}
+    pairs = shard(files | {"VOC_ImgList.txt": ",".join(files).encode()}, kind="pairs")
+    (sample,) = stock_samples(pairs.path)
+    assert np.array_equal(tifffile.imread(io.BytesIO(sample["nonanchor.tif"])), scene(1))
+    parquet.write_table(pyarrow.table({"image": [tiff(scene(2))]}), tmp_path / "a.parquet")
+    rows = outrigger.shard(tmp_path / "a.parquet", tmp_path / "rows", kind="parquet")
+    assert np.array_equal(*stored(rows).values(), scene(2))
+
+
 def test_photos_keep_their_index_version_and_say_that_they_are_photos(shard):
     shards = shard({"a.png": encoded(noise(0))})
     index = json.loads((shards.path / "index.json").read_text())
@@ -114,8 +126,13 @@ def test_other_bands_are_skipped_and_many_such_stop_the_command(shard):
     assert shards.skipped == {"other bands": 2} and shards.samples == 6
     with pytest.raises(outrigger.UserError, match="bands, and the other images have 13"):
         shard({f"b{n}.tif": scene(n, 4) for n in range(4)}, "more")
-    with pytest.raises(outrigger.UserError, match="4,097 bands, over the limit of 4,096"):
-        shard({f"c{n}.tif": scene(0, 4097, size=(2, 2)) for n in range(12)}, "most", bands=(1,))
+    assert shard({}, "named", bands=(13,)).skipped == {"other bands": 6}
+
+
+def test_bands_have_a_limit(shard):
+    with pytest.raises(outrigger.UserError, match=r"4,097 bands.* limit .*4,096"):
+        shard({"a.tif": scene(0, 4097, size=(2, 2))})
+    assert len(shard({"a.tif": scene(0, 4096, size=(2, 2))}).scaling["bands"]) == 4096
 
 
 def test_a_wrong_flag_stops_before_any_image_is_stored(shard, monkeypatch):
@@ -223,6 +240,8 @@ def test_index_records_the_format_of_another_tools_tars(tmp_path, capsys, extens
     assert inspected(capsys, tars, "--verify")["scaling"]["bands"] == [4, 1, 3, 2]
     write_tar(tars, {"0.png": encoded(noise(0))})
     assert Dataset([tars.parent]).sets[0].pixels is None
+    assert outrigger.main(["index", tars, "--nodata", 255]) == 1
+    assert "holds 8-bit photos; give --scale and --nodata to" in capsys.readouterr().err
 
 
 def test_verify_names_an_image_with_other_bands(tmp_path, capsys):
