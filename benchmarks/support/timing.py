@@ -3,7 +3,10 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import psutil
@@ -36,6 +39,12 @@ def wait_for_idle_workers() -> float:
             return used
         before = used
         time.sleep(0.1)
+
+
+def loader_turn(batches: Iterator[object], count: int, rows: int) -> float:
+    """Take `count` batches, and return a sample's CPU milliseconds here and in the workers."""
+    work = partial(deque, islice(batches, count), 0)
+    return 1000 * timed(lambda: wait_for_idle_workers() + time.process_time(), work) / count / rows
 
 
 def spread(values: Sequence[float], form: str = ".2f") -> str:

@@ -9,9 +9,8 @@ and normalises on the device.
 import argparse
 import statistics
 import tempfile
-import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,7 +19,7 @@ import torch
 
 from benchmarks.support.images import choose_photos, loader_of, write_shards
 from benchmarks.support.tables import print_header, print_row
-from benchmarks.support.timing import ENDLESS, ratio, take_turns, timed, wait_for_idle_workers
+from benchmarks.support.timing import ENDLESS, loader_turn, ratio, take_turns
 from benchmarks.throughput.baseline_loader import Photos
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.rendering import prepare_worker
@@ -40,13 +39,6 @@ CASES = {  # the images in a sample, and the views of each
 }
 
 
-def turn(batches: Iterator[object]) -> float:
-    """Return the milliseconds of a sample."""
-    work = partial(deque, islice(batches, BATCHES_A_TURN), 0)
-    seconds = timed(lambda: wait_for_idle_workers() + time.process_time(), work)
-    return 1000 * seconds / (BATCHES_A_TURN * BATCH)
-
-
 def compare(
     photos: Sequence[Path], shards: Path, sides: int, views: Sequence[View], rounds: int
 ) -> list[str]:
@@ -55,7 +47,10 @@ def compare(
         loaders = {"PIL": Photos(photos, sides, views).batches(BATCH, 1, CPU), "Outrigger": batches}
         for loader in loaders.values():
             deque(islice(loader, 3), 0)  # warm up
-        turns = {name: partial(turn, loader) for name, loader in loaders.items()}
+        turns = {
+            name: partial(loader_turn, loader, BATCHES_A_TURN, BATCH)
+            for name, loader in loaders.items()
+        }
         theirs, ours = take_turns(turns, rounds).values()
     return [*(f"{statistics.median(ms):.1f}" for ms in (theirs, ours)), ratio(theirs, ours, ".1f")]
 

@@ -14,12 +14,14 @@ from outrigger.data.views import Draw, View
 def augment(crops: Tensor, view: View, draws: list[Draw]) -> Tensor:
     """Return `(rows, H, W, channels)` views of such crops, each as its draw says.
 
-    Crops of levels are changed in place.
+    Crops of levels have their gain and contrast already, and are changed in place.
     """
     is_photos = crops.dtype == torch.uint8
     if not any(drawn.jitter or drawn.grey or drawn.sigma or drawn.solarize for drawn in draws):
         return crops if is_photos else crops.clamp_(0, 255)
-    x = (_jitter_photos if is_photos else _jitter_levels)(crops.float(), view, draws)
+    x = _jitter(crops.float(), view, draws) if is_photos else crops
+    if not is_photos and x.shape[3] == 3 and any(drawn.changes_colours for drawn in draws):
+        x = recolour(x, view, draws)
     if sigmas := {row: drawn.sigma for row, drawn in enumerate(draws) if drawn.sigma}:
         rows = upload(torch.tensor(list(sigmas)), x.device)
         x.index_copy_(0, rows, _blur(x.index_select(0, rows), torch.tensor([*sigmas.values()])))
@@ -46,20 +48,8 @@ def recolour(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
     return towards_grey(_turn_hues(x, steps), [not drawn.grey for drawn in draws])
 
 
-def _jitter_levels(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
-    """As `measured_augmentations.py`."""
-    gain, contrast = (
-        _each_row([dict(drawn.jitter).get(name, 1) for drawn in draws], x)
-        for name in ("brightness", "contrast")
-    )
-    offsets = gain * (1 - contrast) * x.mean((1, 2), keepdim=True)
-    x = x.mul_(gain * contrast).add_(offsets)
-    is_recoloured = x.shape[3] == 3 and any(drawn.changes_colours for drawn in draws)
-    return recolour(x, view, draws) if is_recoloured else x
-
-
-def _jitter_photos(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
-    """As `augmentations.py`."""
+def _jitter(x: Tensor, view: View, draws: list[Draw]) -> Tensor:
+    """The colour jitter and greyscale of photos, as `augmentations.py` has them."""
     luma = upload(torch.tensor(LUMA), x.device)
 
     def grey(x: Tensor) -> Tensor:

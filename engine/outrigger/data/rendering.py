@@ -49,8 +49,8 @@ def render(
 
     `images` is one image or a pair. A photo's views are uint8 RGB. Those of levels are float32,
     with a single band repeated three times. The pixels are written into `out` where it is given.
-    Raises `UnreadableImage` before it writes anything. Given `left_to_device`, it only crops,
-    flips and turns, and adds each array's draw to that list.
+    Raises `UnreadableImage` before it writes anything. Given `left_to_device`, it leaves out
+    colour changes, blur and solarization, and adds each array's draw to that list.
     """
     sources = [Source(data) for data in images]
     shape = sources[0].shape
@@ -82,12 +82,13 @@ def render(
             for view in views
         ]
     for index, (pixels, reduction) in enumerate(decoded):
+        is_photo = pixels.dtype == np.uint8
         for number, (view, draws) in enumerate(plan):
             drawn, place = draws[index], out[index * len(views) + number]
             if left_to_device is not None:
                 left_to_device.append(drawn)
-                drawn = Draw(drawn.box, [], False, 0, False, drawn.flip)
-            if pixels.dtype == np.uint8:
+                drawn = _left_to_host(drawn, is_photo)
+            if is_photo:
                 _apply(pixels, reduction, view, drawn, orientations[number], place)
             else:
                 from outrigger.data.measured_augmentations import apply  # imports torch
@@ -99,6 +100,12 @@ def render(
         for (_, draws), orientation, place in zip(plan, orientations, mask.out, strict=True):
             _apply_to_mask(mask.classes, draws[0], orientation, place)
     return list(out)
+
+
+def _left_to_host(drawn: Draw, is_photo: bool) -> Draw:
+    """The gain and contrast of levels are part of resizing them, and cost next to nothing."""
+    linear = [step for step in drawn.jitter if step[0] in ("brightness", "contrast")]
+    return Draw(drawn.box, [] if is_photo else linear, False, 0, False, drawn.flip)
 
 
 def _holding_the_object(

@@ -21,7 +21,10 @@ _LINE_STEP = 16
 
 
 class _Taps(NamedTuple):
-    """For each new pixel along an axis, the old ones that it sums. Both are `(pixels, taps)`."""
+    """For each new pixel along an axis, the old ones that it sums, in ascending order.
+
+    Both are `(pixels, taps)`.
+    """
 
     places: np.ndarray
     weights: np.ndarray
@@ -45,8 +48,8 @@ def resample(
     box = box or Box(0, 0, *image.shape[:2])
     down = _blurred(_resizing(image.shape[0], box.top, box.height, shape[0], how), sigma)
     across = _blurred(_resizing(image.shape[1], box.left, box.width, shape[1], how), sigma)
-    top, bottom = down.places.min(), down.places.max() + 1
-    left, right = across.places.min(), across.places.max() + 1
+    top, bottom = down.places[0, 0], down.places[-1, -1] + 1
+    left, right = across.places[0, 0], across.places[-1, -1] + 1
 
     columns = _transposed(image[top:bottom, left:right], _LINE_STEP)
     columns = _sum_lines(columns, across.places - left, gain * across.weights)
@@ -79,15 +82,21 @@ def _blurred(taps: _Taps, sigma: float) -> _Taps:
     if (kernel := blur_kernel(sigma)) is None:
         return taps
     pixels, radius = len(taps.places), len(kernel) // 2
-    reflected = np.pad(np.arange(pixels), radius, "reflect")
-    neighbours = reflected[np.arange(pixels)[:, None] + np.arange(len(kernel))]
-    places = taps.places[neighbours].reshape(pixels, -1)
-    weights = taps.weights[neighbours] * kernel
-    first = places.min(axis=1, keepdims=True)
-    count = (places - first).max() + 1
-    slots = places - first + count * np.arange(pixels)[:, None]
+    own, neighbours = np.arange(pixels), _neighbours(pixels, radius)
+    first = taps.places[:, 0].take(own - radius, mode="clip")
+    count = (taps.places[:, -1].take(own + radius, mode="clip") - first).max() + 1
+    # As `(taps, neighbours, pixels)`: NumPy is fast only along a long last axis.
+    slots = taps.places.T.take(neighbours, axis=1) + (count * own - first)
+    weights = taps.weights.T.take(neighbours, axis=1) * kernel
     merged = np.bincount(slots.ravel(), weights.ravel(), pixels * count).reshape(pixels, count)
-    return _Taps(np.minimum(first + np.arange(count), places.max()), merged)
+    return _Taps(np.minimum(first[:, None] + np.arange(count), taps.places[-1, -1]), merged)
+
+
+@lru_cache(maxsize=64)
+def _neighbours(pixels: int, radius: int) -> np.ndarray:
+    """Return `(2 * radius + 1, pixels)` places along an axis that is reflected at its ends."""
+    reflected = np.pad(np.arange(pixels), radius, "reflect")
+    return reflected[np.arange(2 * radius + 1)[:, None] + np.arange(pixels)]
 
 
 def _transposed(image: np.ndarray, line_step: int = 1) -> np.ndarray:
