@@ -21,7 +21,7 @@ DINO = SMALL | {"method": "dinov2", "arch": "test_vit", "cropsize": 64, "local_c
 DINO |= {"prototypes": 37, "head_hidden_dim": 21, "head_bottleneck_dim": 8, "lr": 0.01}
 DINO |= {"optimizer": "sgd", "koleo_weight": 0.01}
 CASES = {
-    "syncbn": MOCO,
+    "syncbn": MOCO | {"cropsize": 8},  # maps of 2 × 2 and 1 × 1, which have their own CPU kernels
     "dinov2": DINO | {"targets": "sinkhorn", "separate_ibot_head": True},
     "vit": MOCO | {"arch": "small_vit", "optimizer": "sgd", "lr": 0.1},
     "swin": MOCO | {"arch": "small_swin", "cropsize": 32, "optimizer": "sgd", "lr": 0.1},
@@ -88,7 +88,7 @@ def test_inductors_kernels_train_as_eager_code(run, ranks, case, config):
 def test_blocks_that_are_alike_share_a_graph_and_a_run_resumes_in_either_mode(run):
     values = DINO | {"resume": "auto"}
     run("mixed", values | {"stop_after": 1})
-    run("mixed", values | {"stop_after": 3}, train_compiled)
+    run("mixed", values | {"stop_after": 3}, train_compiled, "eager")
     # Each network's six blocks and head, the two losses on prototypes, and KoLeo.
     assert run.answers == [[2 * (2 + 1) + 2 + 1, 0]] * 2
     assert_close(run("mixed", values), run("eager", values))

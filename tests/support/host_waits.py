@@ -5,32 +5,14 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from torch import nn
 
 from support import simulated_gpu
 from support.harness import CONFIGS, write_config
 from support.ranks import Ranks
 from support.sample_data import write_images
-from support.small_runs import HEADS, train
+from support.small_runs import HEADS, register_stack, train
 
 STEPS = 5
-
-
-def register_stack(layers):
-    """Return the name of an encoder of so many convolutions, each with BatchNorm."""
-    from timm.models import is_model
-
-    from outrigger.plugin import register_encoder
-
-    def make():
-        widths = [3] + [5] * layers
-        blocks = [(nn.Conv2d(width, 5, 1), nn.BatchNorm2d(5)) for width in widths[:-1]]
-        pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-        return nn.Sequential(*(layer for block in blocks for layer in block), *pooling)
-
-    if not is_model(name := f"stack_{layers}"):
-        register_encoder(name)(make)
-    return name
 
 
 def waits_in_a_step(layers, precision, values):

@@ -4,12 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from outrigger.methods.base import ema_teachers
 from outrigger.training.recipes import resolve
 from support.harness import change, relative_error
 
-SMALL = {"arch": "small_resnet", "cropsize": 16, "batch_size": 12, "iters": 6, "workers": 0}
+SMALL = {"arch": "short_resnet", "cropsize": 16, "batch_size": 12, "iters": 6, "workers": 0}
 SMALL["compile"] = False  # also on CUDA
 HEADS = {"moco_dim": 16, "moco_mlp_dim": 61, "moco_m_cos": True}
 METHODS = {
@@ -33,13 +34,24 @@ def register_models():
     def small_resnet(pretrained=False, **options):
         shape = {"block": resnet.BasicBlock, "layers": (1, 1, 1, 1), "channels": (8, 8, 8, 9)}
         # Smooth, since a ReLU that flips turns a rounding error into a different gradient.
-        shape["act_layer"] = torch.nn.SiLU
+        shape["act_layer"] = nn.SiLU
         return resnet._create_resnet("small_resnet", pretrained, **shape | options)
+
+    def short_resnet(pretrained=False, **options):
+        """Only two blocks, since a run's time goes by its layers and their collectives."""
+        shape = {"block": resnet.BasicBlock, "layers": (1, 1, 0, 0), "channels": (8, 9, 9, 9)}
+        shape["act_layer"] = nn.SiLU
+        model = resnet._create_resnet("short_resnet", pretrained, **shape | options)
+        model.maxpool = nn.AvgPool2d(3, 2, 1)  # a maximum flips as a ReLU does
+        return model
 
     def small_vit(pretrained=False, **options):
         shape = {"patch_size": 8, "embed_dim": 12, "depth": 2, "num_heads": 2, "img_size": 16}
         shape |= {"drop_path_rate": 0.3, "proj_drop_rate": 0.2}
         return vision_transformer._create_vision_transformer("small_vit", False, **shape | options)
+
+    def short_vit(pretrained=False, **options):
+        return vision_transformer.test_vit(pretrained, **{"depth": 2} | options)
 
     def small_swin(pretrained=False, **options):
         shape = {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4}
@@ -54,9 +66,27 @@ def register_models():
         shape = {"embed_dim": 32, "depth": 2, "num_heads": 2, "init_values": 0.5}
         return eva.vit_small_patch16_dinov3(pretrained, **shape | options)
 
-    for model in (small_resnet, small_vit, small_swin, small_dinov2, small_dinov3):
+    transformers = small_vit, short_vit, small_swin, small_dinov2, small_dinov3
+    for model in (small_resnet, short_resnet, *transformers):
         if not is_model(model.__name__):
             register_model(model)
+
+
+def register_stack(layers):
+    """Return the name of an encoder of so many convolutions, each with BatchNorm."""
+    from timm.models import is_model
+
+    from outrigger.plugin import register_encoder
+
+    def make():
+        widths = [3] + [5] * layers
+        blocks = [(nn.Conv2d(width, 5, 1), nn.BatchNorm2d(5)) for width in widths[:-1]]
+        pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(*(layer for block in blocks for layer in block), *pooling)
+
+    if not is_model(name := f"stack_{layers}"):
+        register_encoder(name)(make)
+    return name
 
 
 def with_smooth_heads(method):
@@ -67,8 +97,8 @@ def with_smooth_heads(method):
     """
     for network in (method.student, *ema_teachers(method).values()):
         for name, layer in list(network.named_modules()):
-            if isinstance(layer, torch.nn.ReLU) and not name.startswith("encoder."):
-                network.set_submodule(name, torch.nn.SiLU())
+            if isinstance(layer, nn.ReLU) and not name.startswith("encoder."):
+                network.set_submodule(name, nn.SiLU())
     return method
 
 

@@ -1,6 +1,7 @@
 """The controls for adapting a pretrained encoder, against plain PyTorch."""
 
 import copy
+import functools
 import math
 
 import pytest
@@ -78,9 +79,8 @@ def test_blocks_are_numbered_from_the_stem(arch, blocks, numbers):
 def build(optimizer, **values):
     register_models()
     heads = {"moco_dim": 8, "moco_mlp_dim": 13, "precision": "fp32", "batch_size": 8}
-    settings = resolve(
-        SMALL | heads | GROUPED | {"data": "unused", "optimizer": optimizer} | values
-    )
+    own = {"arch": "small_resnet", "data": "unused", "optimizer": optimizer}
+    settings = resolve(SMALL | heads | GROUPED | own | values)
     torch.manual_seed(0)
     method, lr = MoCoV3.build(settings), {"adamw": 1e-3, "sgd": 0.01, "lars": 0.1}[optimizer]
     for parameter in method.student.parameters():  # no zero stops a gradient, or hides its decay
@@ -96,6 +96,7 @@ def pixels():
     return [list(step) for step in (tints + noise).byte()]
 
 
+@functools.cache
 def in_plain_pytorch(optimizer):
     method, lr = build(optimizer, output_dir="unused")
     student, teacher, groups = method.student.train(), method.teacher.train(), []

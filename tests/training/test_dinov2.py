@@ -18,7 +18,7 @@ from support.sample_data import write_images
 from support.small_runs import assert_close, assert_identical, train
 from support.small_steps import assert_same_step
 
-TINY = {"method": "dinov2", "arch": "test_vit", "cropsize": 64, "local_crops": 2, "workers": 0}
+TINY = {"method": "dinov2", "arch": "short_vit", "cropsize": 64, "local_crops": 2, "workers": 0}
 TINY |= {"prototypes": 37, "head_hidden_dim": 21, "head_bottleneck_dim": 8, "koleo_group": 3}
 TINY |= {"batch_size": 12, "iters": 4, "drop_path": 0, "teacher_momentum": 0.8, "precision": "fp32"}
 
@@ -145,7 +145,7 @@ def test_a_sound_run_from_random_weights_is_not_told_that_it_has_collapsed(run, 
 
 
 def settings_of(**values):
-    return resolve(TINY | {"data": "unused", "output_dir": "unused"} | values)
+    return resolve(TINY | {"arch": "test_vit", "data": "unused", "output_dir": "unused"} | values)
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,7 @@ def test_the_losses_are_those_of_plain_networks_on_the_same_crop(folder):
 
 @pytest.mark.parametrize("values", [{}, {"patch_loss": "relations", "pooled_weight": 0}])
 def test_the_cluster_does_not_change_the_training(run, ranks, values):
+    values = values | {"arch": "short_resnet"}
     alone = run("alone", ranks(1), **values)
     assert alone.column("loss")[-1] < alone.column("loss")[0]
     assert_close(run("three", ranks(3), "zero3", **values), alone)
@@ -100,7 +101,7 @@ def test_the_cluster_does_not_change_the_training(run, ranks, values):
 
 
 def test_a_cnn_teaches_a_vit_with_accumulation_and_a_resume_is_bit_for_bit(run, ranks, folder):
-    values = {"distill": str(folder / "test_efficientnet"), "arch": "test_vit", "cropsize": 64}
+    values = {"distill": str(folder / "test_efficientnet"), "arch": "short_vit", "cropsize": 64}
     values |= {"output_stride": None, "cropwidth": 96}
     split = values | {"batch_size": 6, "grad_accum": 2}
     whole = run("whole", ranks(2), "zero3", **split)

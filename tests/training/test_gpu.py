@@ -166,7 +166,7 @@ def test_each_method_trains_resumes_and_exports_as_on_the_cpu(
 
 
 @pytest.mark.parametrize(
-    ("arch", "cropsize", "config"), [("test_vit", 32, "zero3"), ("small_swin", 32, "zero2")]
+    ("arch", "cropsize", "config"), [("short_vit", 32, "zero3"), ("small_swin", 32, "zero2")]
 )
 def test_transformers_train_in_bf16_and_are_scored(
     run, ranks, on_gpus, data, arch, cropsize, config

@@ -46,7 +46,7 @@ def test_accumulation_and_clipping_add_no_wait_of_ours(count, optimizer):
 
 @pytest.mark.parametrize("targets", ["center", "sinkhorn"])
 def test_dinov2_adds_no_wait(count, targets):
-    values = {"method": "dinov2", "arch": "test_vit", "cropsize": 64, "local_crops": 1}
+    values = {"method": "dinov2", "arch": "short_vit", "cropsize": 64, "local_crops": 1}
     waits = count("zero2", "bf16", 1, **values, prototypes=9, head_hidden_dim=9, targets=targets)
     assert waits["outrigger"] == 1
 

@@ -36,7 +36,7 @@ def values(ranks, tmp_path_factory):
     small_runs.register_models()  # for the exports, which this process makes
     folder = tmp_path_factory.mktemp("watch")
     data = write_images(folder / "data", [36], picture=one_colour)
-    values = SMALL | {"data": data, "precision": "fp32", "moco_mlp_dim": 32}
+    values = SMALL | {"arch": "small_resnet", "data": data, "precision": "fp32", "moco_mlp_dim": 32}
     ranks(1)(train, values | {"output_dir": folder / "first", "iters": 1})
     return values | {"pretrained": str(folder / "first"), "iters": 12}
 

@@ -60,7 +60,7 @@ def test_both_get_the_numbers_of_metrics_jsonl_in_one_run_across_a_resume(
     (tracked,) = client.search_runs([client.get_experiment_by_name("outrigger").experiment_id])
     losses = client.get_metric_history(ids["mlflow"], "loss")
     assert [(one.step, one.value) for one in losses] == [(x["step"], x["loss"]) for x in metrics]
-    assert (tracked.data.params["arch"], tracked.info.status) == ("small_resnet", "FINISHED")
+    assert (tracked.data.params["arch"], tracked.info.status) == (SMALL["arch"], "FINISHED")
 
 
 def test_mlflow_needs_no_setting_up_and_neither_gets_the_path_of_a_url(tmp_path, monkeypatch):
