@@ -33,7 +33,7 @@ class Placement:
     compiles: bool = False
     notes: list[str] = field(default_factory=list, compare=False)
     """What was taken from the file besides the placement, and what was overridden."""
-    other_precisions: tuple[str, ...] = ()
+    other_precisions: tuple[str, ...] = field(default=(), compare=False)
     """Those that may replace `precision`, where neither a flag nor the file chose it."""
 
     @property
