@@ -55,7 +55,8 @@ def test_a_value_arrives_as_it_was_meant(line, name, value):
     ("line", "message"),
     [
         ("folder a", r"^OUT is required \(the folder for the shards\)"),
-        ("folder a b c", "'c' follows no flag"),
+        ("folder a b c", "'c' follows no flag.* outrigger shard folder SOURCE OUT"),
+        ("folder a b pipe:curl -ume:secret", r"^'pipe:\.\.\.' follows no flag"),
         ("folder a b --tiles 8", r"unknown flag --tiles; did you mean --tile\?"),
         ("folder a b --compact", "unknown flag --compact"),
         ("folder a b --bands 1 2", "--bands: expected 3 arguments"),
@@ -78,3 +79,7 @@ def test_a_new_command_is_its_groups_and_a_line_for_each_flag_of_its_own():
     text = " ".join(command.format_help().split())
     assert "--top-k N classes to list (default: 1)" in text
     assert "multispectral images: --bands I J K" in text
+
+
+def test_a_plugin_may_be_named_before_the_kind():
+    assert shard("--plugin a.py --plugin=b.py folder in out") == shard("folder in out")

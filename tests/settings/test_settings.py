@@ -92,7 +92,7 @@ def test_the_defaults_follow_the_optimizer(line, expected, taken):
 
 @pytest.mark.parametrize("flag", ["--layers", "--amp", "--log-dir", "--drop-last"])
 def test_a_flag_that_is_like_none_of_ours_gets_no_suggestion(flag):
-    with pytest.raises(UserError, match=f"^unknown flag {flag}$"):
+    with pytest.raises(UserError, match=f"^unknown flag {flag}; see `train --help`$"):
         parse(flag)
 
 

@@ -10,6 +10,7 @@ import torch
 
 from outrigger.models.encoders import build_encoder
 from outrigger.models.unfilled_weights import SparingMemory
+from outrigger.runtime.distributed import collectives
 from support.harness import Result, write_config
 from support.sample_data import write_images
 from support.small_runs import METHODS, SMALL, assert_close, assert_identical, train
@@ -104,3 +105,30 @@ def growth_in_building(draws):
 def test_a_teacher_shares_the_students_memory_and_an_undrawn_student_has_none(ranks):
     assert ranks(1)(growth_in_building, False)[0] < 0.3
     assert ranks(1)(growth_in_building, True)[0] < 1.3
+
+
+def teachers_random_tensor(folder):
+    """A plug-in's encoder draws it after a large layer, and no state dict holds it."""
+    import timm
+
+    from outrigger.training.recipes import resolve
+    from outrigger.training.starting_networks import build_method
+
+    def with_random_tensor(pretrained=False, **options):
+        model = timm.create_model("test_resnet", **options)
+        torch.nn.Linear(256, 256)
+        model.random_tensor = torch.randn(3)
+        return model
+
+    timm.models.register_model(with_random_tensor)
+    file = folder / f"{collectives.rank()}.pth"
+    torch.save(timm.create_model("test_resnet", num_classes=0).state_dict(), file)
+    values = {"method": "seed", "distill": str(file), "teacher_arch": "with_random_tensor"}
+    values |= {"arch": "test_resnet", "teacher_mean": [0.5], "teacher_std": [0.5], "queue": 256}
+    settings = resolve(values | {"data": "unused", "output_dir": "unused", "cropsize": 32})
+    return build_method(settings, stage=3, resumes=False).teacher.encoder.random_tensor.tolist()
+
+
+def test_under_zero3_a_plugins_frozen_teacher_is_the_same_on_every_rank(ranks, tmp_path):
+    first, second = ranks(2)(teachers_random_tensor, tmp_path)
+    assert first == second

@@ -48,7 +48,7 @@ class MaskSource:
         if self.source and not (self.images or self.masks):
             return find_layout(self.source, self.layout, self.split, self.aug, instances)
         if self.source or not (self.images and self.masks):
-            raise UserError("give either SOURCE, or both --images DIR and --masks DIR")
+            raise UserError("give OUT, with either SOURCE or both --images DIR and --masks DIR")
         if self.layout not in (None, "label-maps") or self.aug:
             raise UserError("--layout and --aug describe a SOURCE; leave them out")
         return two_folders(self.images, self.masks, self.split)

@@ -4,11 +4,13 @@ import argparse
 import inspect
 import textwrap
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, Generic, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from outrigger import plugin_loading
 from outrigger.cli.parser import Parser, choose
 from outrigger.settings.checking import Model, checked, suggestion
 from outrigger.settings.fields import (
@@ -21,7 +23,7 @@ from outrigger.settings.fields import (
     types_in,
 )
 from outrigger_data.errors import UserError
-from outrigger_data.storage.redaction import without_secrets
+from outrigger_data.storage.redaction import PIPE, without_secrets
 
 
 class Command(Parser, Generic[Model]):
@@ -69,6 +71,8 @@ def parse_kind(
 ) -> Any:
     """Parse a command whose first word chooses among the `kinds_of` a model."""
     kinds = kinds_of(model)
+    while argv and argv[0].partition("=")[0] == plugin_loading.FLAG:  # `main` has imported it
+        argv = argv[1 if "=" in argv[0] else 2 :]
     summaries = {kind: opening(one).partition("\n")[0] for kind, one in kinds.items()}
     kind = choose(
         Parser(prog=f"outrigger {name}", description=opening(model)), "kind", summaries, argv
@@ -108,16 +112,23 @@ def given_in(parser: Parser, argv: Sequence[str]) -> dict[str, Any]:
     """Return the values in `argv` by name, or refuse a word that the parser cannot place."""
     parse = parser.parse_known_intermixed_args if parser.intermixed else parser.parse_known_args
     namespace, unknown = parse(with_dashes(argv))
-    for word in unknown:
+    # An unquoted command has no known end, and any of its words may be a credential.
+    for word in takewhile(lambda word: not word.startswith(PIPE), unknown):
         if (typed := word.partition("=")[0]).startswith("-"):
-            raise UserError(f"unknown flag {typed}{suggestion(typed, parser.flags)}")
+            hint = suggestion(typed, parser.flags) or f"; see `{parser.prog} --help`"
+            raise UserError(f"unknown flag {typed}{hint}")
     if unknown:
-        data = "Data goes after --data, and a" if "--data" in parser.flags else "A"
         raise UserError(
-            f"{without_secrets(unknown[0])!r} follows no flag that takes a value. {data} switch "
-            "is turned off by its --no- form"
+            f"{without_secrets(unknown[0])!r} follows no flag that takes a value. "
+            + _advice_on_stray(unknown[0], parser)
         )
     return vars(namespace)
+
+
+def _advice_on_stray(word: str, parser: Parser) -> str:
+    if word.lower() in ("true", "false", "yes", "no", "on", "off", "1", "0"):
+        return "A switch is turned off by its --no- form"
+    return f"The usage is: {parser.usage}"
 
 
 def part_of(given: dict[str, Any], model: type[BaseModel]) -> dict[str, Any]:

@@ -21,12 +21,14 @@ def built_in(file: str, base: type[T]) -> dict[str, type[T]]:
     found = {}
     for name in BUILT_IN:
         module = importlib.import_module(f"outrigger.methods.{name}.{file}")
-        (found[name],) = (
+        kinds = [
             kind
             for _, kind in inspect.getmembers(module, inspect.isclass)
             if issubclass(kind, base)
             and getattr(getattr(kind, "Settings", kind), "defaults", {}).get("method") == name
-        )
+        ]
+        assert len(kinds) == 1, f'{module.__name__} needs one class with "method": "{name}"'
+        found[name] = kinds[0]
     return found
 
 

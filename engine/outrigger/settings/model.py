@@ -15,8 +15,8 @@ class ModelSettings(SettingsGroup):
     )
     pretrained: Source | None = setting(
         "starting weights: a file, a URL, a timm name, a run, an export, or `none`; "
-        "with no value, the encoder's own timm weights. The defaults are then those that adapt "
-        "them: AdamW at a low learning rate, with --freeze-bn",
+        "`timm`, or no value, is the encoder's own timm weights. The defaults are then those "
+        "that adapt them: AdamW at a low learning rate, with --freeze-bn",
         None,
         metavar="SOURCE",
         bare="timm",

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import timm
 import torch
 
 from outrigger.checkpoint.format import Checkpoint, reading_together
@@ -17,6 +18,7 @@ from outrigger.models.signatures import encoder_signature, is_plugin_encoder
 from outrigger.models.unfilled_weights import SparingMemory
 from outrigger.runtime.distributed import collectives
 from outrigger.settings.definitions import Settings
+from outrigger.settings.method_bases import FrozenTeacherSettings
 from outrigger.training import resuming
 from outrigger_data.errors import UserError
 from outrigger_data.shards.shard_sets import union
@@ -29,7 +31,9 @@ def build_method(settings: Settings, stage: int, resumes: bool) -> Method[Any]:
     draws those.
     """
     torch.manual_seed(settings.seed)
-    is_plugin = settings.method not in BUILT_IN or is_plugin_encoder(settings.arch)
+    # A frozen teacher's architecture is known only once it is built, so it may be any.
+    archs = timm.list_models() if isinstance(settings, FrozenTeacherSettings) else [settings.arch]
+    is_plugin = settings.method not in BUILT_IN or any(map(is_plugin_encoder, archs))
     draws = is_plugin or (collectives.rank() == 0 and not resumes)
     with SparingMemory(draws) if stage == 3 else nullcontext():
         return METHODS[settings.method].build(settings)
