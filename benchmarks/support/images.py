@@ -72,5 +72,5 @@ def write_small_shards(folder: Path, count: int, sides: int = 1) -> None:
 
 
 def loader_of(shards: Path, views: Sequence[View], layout: BatchLayout, rank: int) -> Loader:
-    data = Dataset([shards])
+    data = Dataset([shards]).read_as(None)
     return Loader(data, Order(data.shard_sizes, layout.effective, 0), views, layout, rank)

@@ -61,8 +61,17 @@ def in_workers(
             generator=torch.Generator(),  # or it would take a seed from the global one
         )
     )
+    # While a result lives, its buffer stays mapped here, and is not faulted in again when reused.
+    mapped = deque[Result](maxlen=workers * buffers if device.type == "cpu" else 0)
+
+    def result_of(answer: Result | UserError) -> Result:
+        if isinstance(answer, UserError):
+            raise answer
+        mapped.append(answer)
+        return answer
+
     try:
-        yield map(_raise_if_error, answers)
+        yield map(result_of, answers)
     finally:
         if workers:
             answers._shutdown_workers()  # type: ignore[attr-defined]
@@ -103,12 +112,6 @@ class _Work(Dataset[Any]):
         except (UserError, OSError) as error:
             # Returned, because PyTorch would put the worker's traceback into a raised message.
             return UserError(str(error))
-
-
-def _raise_if_error(answer: Any) -> Any:
-    if isinstance(answer, UserError):
-        raise answer
-    return answer
 
 
 def _start_worker(_: int) -> None:
