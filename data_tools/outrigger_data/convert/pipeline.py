@@ -4,7 +4,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypedDict
@@ -13,6 +13,7 @@ import numpy as np
 
 from outrigger_data.convert.image_files import MEASURED, OTHER_BANDS, Preparation, Probe
 from outrigger_data.convert.pixel_sampling import MOST_PIECES, PHOTO, format_of, sample_pixels
+from outrigger_data.convert.pseudonyms import Pseudonyms
 from outrigger_data.convert.spool import Spool
 from outrigger_data.convert.validation_split import digest, fingerprint, groups_of, held_out
 from outrigger_data.errors import UserError, some
@@ -101,6 +102,7 @@ class Conversion:
         self.first_skip: Skip | None = None
         self._remarks: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self.pseudonyms = Pseudonyms()
         self._preparation: Preparation | None = None
         self._among_photos: list[Measurement] = []
 
@@ -235,6 +237,7 @@ class Conversion:
         return Summary(indexes[0], self.skipped, self.notes, self.facts, *indexes[1:])
 
     def _noted(self, sample: Sample) -> Sample:
+        sample = replace(sample, source=self.pseudonyms.applied(sample.source))
         for remark in sample.remarks:
             self._remarks[remark] += 1
             self._examples.setdefault(remark, sample.source)

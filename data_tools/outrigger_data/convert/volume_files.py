@@ -27,7 +27,7 @@ Format = Kind | Literal["tiff"]
 _NO_IMAGE = "passed over DICOM files that hold no image, such as DICOMDIR, reports and plans"
 _ANNOTATION = "passed over DICOM segmentations and dose maps"
 _BURNT_IN = "DICOM files that declare burnt-in text, which stays in their pixels"
-_NAMED = "DICOM files with the patient's name or ID in their path, which is stored as `source`"
+_NAMED = "DICOM files with the patient's name or ID in their path, stored as anonymous-N"
 
 
 @dataclass(slots=True)
@@ -88,7 +88,8 @@ def find_volumes(
                 volumes.append(own)
             own.files.append(number)
             own.size += found.size
-            remarks.update({_BURNT_IN: found.has_burnt_in_text, _NAMED: found.is_named_in_path})
+            job.pseudonyms.learn(paths[number], found.names_in_path)
+            remarks.update({_BURNT_IN: found.has_burnt_in_text, _NAMED: bool(found.names_in_path)})
         elif found is None:
             remarks[_NO_IMAGE] += 1
         elif found:

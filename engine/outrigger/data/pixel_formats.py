@@ -39,7 +39,7 @@ def for_evaluation(
 
     `choices` are for such a model, which has so many input `channels`.
     """
-    _check_scaled_alike(model, [one for data in (first, *others) for one in data.sets])
+    model = _scaled_alike(model, [one for data in (first, *others) for one in data.sets])
     chosen, choices = None, choices or PixelChoices()
     for data in (first, *others):
         if given := chosen or model:
@@ -109,7 +109,7 @@ def _unchanged_by(choices: PixelChoices, model: PixelFormat) -> PixelFormat:
 
 def for_training(model: ModelPixels, data: Dataset, choices: PixelChoices) -> PixelFormat | None:
     """Return a new run's format. An RGB model may get further bands, and flags change ranges."""
-    _check_scaled_alike(model, data.sets)
+    model = _scaled_alike(model, data.sets)
     own = data_format(data, choices)
     if not (taken := _models_own(model, own, data, warns=not (choices.range or choices.scale))):
         return own
@@ -178,7 +178,11 @@ def data_format(data: Dataset, choices: PixelChoices) -> PixelFormat | None:
         if not choices.range:  # which says that the set has images of more bits, however few
             return None
     found = data.on_one_rank(lambda: survey(_images(data, IMAGES), choices, first), SURVEYING)
-    if found and not found.is_rgb and (photos := [s.name for s in data.sets if s.is_8_bit]):
+    if (
+        found
+        and not found.is_rgb
+        and (photos := [s.name for s in data.sets if s.is_8_bit or s.scaling])
+    ):
         raise UserError(
             f"{photos[0]} holds RGB photos, and other sets of {data} have "
             f"{found.describe_bands()}; train on one kind, or keep three bands with --bands"
@@ -238,19 +242,26 @@ def as_format(scaling: Scaling, own: PixelFormat) -> PixelFormat | None:
     return replace(own.keeping(bands), rgb=rgb, scale="set", range=ranges, nodata=scaling.nodata)
 
 
-def _check_scaled_alike(model: ModelPixels, sets: Sequence[ShardSet]) -> None:
-    """Shards that were scaled to 8 bits cannot be scaled again."""
+def _scaled_alike(model: ModelPixels, sets: Sequence[ShardSet]) -> ModelPixels:
+    """Return the model's format or else that of any shards that were scaled to 8 bits.
+
+    Those cannot be scaled again, so this raises unless they agree with it.
+    """
     scaled = [(one.name, one.scaling) for one in sets if one.scaling and one.scaling.range]
+    if not scaled:
+        return model
+    owner, wanted = scaled[0]
     if isinstance(model, PixelFormat):
-        ranges = model.range and (model.range * 3)[:3] if model.is_rgb else None
-        model = Scaling(model.bands if model.measured > 3 else None, ranges or ((0, 0),) * 3)
-    first = ("the model", model) if model and model.range else next(iter(scaled), None)
+        ranges = (model.range * 3)[:3] if model.range and model.is_rgb else None
+        owner, wanted = "the model", Scaling(model.bands if model.measured > 3 else None, ranges)
+    elif model and model.range:
+        owner, wanted = "the model", model
     for name, scaling in scaled:
-        assert first
-        usual = None, (1, 2, 3)
-        same_bands = scaling.bands == first[1].bands or {scaling.bands, first[1].bands} <= {*usual}
-        if scaling.range != first[1].range or not same_bands:
+        bands = {scaling.bands, wanted.bands}
+        if scaling.range != wanted.range or (len(bands) > 1 and bands != {None, (1, 2, 3)}):
             raise UserError(
-                f"{name} was scaled to 8 bits ({scaling}) otherwise than {first[0]} ({first[1]}); "
-                "shard its images again, which keeps their values"
+                f"{name} was scaled to 8 bits ({scaling}) otherwise than {owner} "
+                f"({model if owner == 'the model' else wanted}); shard its images again, which "
+                "keeps their values"
             )
+    return model or wanted

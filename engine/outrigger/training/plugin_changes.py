@@ -11,7 +11,7 @@ import torch
 from torch.func import functional_call
 
 from outrigger.checkpoint.format import Checkpoint
-from outrigger.data.batch import Batch
+from outrigger.data.batch import Batch, blank_view
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.views import View
 from outrigger.methods.base import Method, networks
@@ -24,6 +24,7 @@ from outrigger.models.encoders import trying_out
 from outrigger.models.signatures import check_encoder, differ, fixed_noise, fixed_weights, projected
 from outrigger.settings.definitions import PLUGIN
 from outrigger_data.errors import UserError
+from outrigger_data.images.pixel_format import PixelFormat
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,9 @@ Signatures = dict[str, list[float]]
 
 def plugin_signatures(method: Method[Any], views: Sequence[View], length: Length) -> Signatures:
     """Call this before the weights are loaded, and on every rank."""
-    found = {}
+    found, pixels = {}, method.settings.pixel_format
     for name, augmentation, _ in views[0]._augment:
-        image = augmentation(_image(*views[0].shape).numpy(), np.random.default_rng(0))
+        image = augmentation(_image(pixels, views[0].shape).numpy(), np.random.default_rng(0))
         if isinstance(image, np.ndarray):  # else the loader says what is wrong
             found[f"augmentation {name}"] = projected(torch.tensor(image.astype(float)))
     if method.settings.method in BUILT_IN:
@@ -78,9 +79,9 @@ def check_plugins(checkpoint: Checkpoint, now: Signatures, settings_changed: boo
 def _step_signatures(method: Method[Any], views: Sequence[View], length: Length) -> Signatures:
     method = copy.copy(method)
     method.state = {name: t.clone() for name, t in fixed_weights(method.state).items()}
-    sides = 2 if method.data_kind == "pairs" else 1
+    sides, format = 2 if method.data_kind == "pairs" else 1, method.settings.pixel_format
     pixels = [
-        torch.stack([_image(*view.shape, seed=ROWS * number + row) for row in range(ROWS)])
+        torch.stack([_image(format, view.shape, ROWS * number + row) for row in range(ROWS)])
         for number, view in enumerate([*views] * sides)
     ]
     batch = Batch.of_first_class(pixels, method.supervision)
@@ -102,7 +103,8 @@ def _with_fixed_weights(method: Method[Any], name: str, *arguments: Any) -> Any:
         return functional_call(network, weights, arguments, tie_weights=False)
 
 
-def _image(height: int, width: int, seed: int = 0) -> torch.Tensor:
-    """Noise with a tint of its own, uint8 `(H, W, 3)`."""
-    noise = fixed_noise(3 * height * width, seed).view(height, width, 3)
-    return (128 + 35 * (noise + noise[0, 0])).to(torch.uint8)
+def _image(format: PixelFormat | None, shape: tuple[int, int], seed: int = 0) -> torch.Tensor:
+    """Noise with a tint of its own, as one row of a view."""
+    (blank,) = blank_view(format, 1, shape)
+    noise = fixed_noise(blank.numel(), seed).view(blank.shape)
+    return (128 + 35 * (noise + noise[0, 0])).to(blank.dtype)

@@ -5,10 +5,10 @@ import shlex
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
-import torch
 from torch import nn
 
 from outrigger.checkpoint.format import Checkpoint, reading_together
+from outrigger.data.batch import blank_view
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.view_settings import with_settings
@@ -189,8 +189,7 @@ def _check_rectangles(method: Method[Any], views: tuple[View, ...]) -> None:
     for name, network in networks(method).items():
         try:
             with trying_out(network):
-                blank = torch.zeros(1, height, width, method.student.spec.channels)
-                network.embed(blank)
+                network.embed(blank_view(method.settings.pixel_format, 1, (height, width)))
         except REFUSALS as error:
             raise UserError(
                 f"the {name} cannot take views of {height} × {width} px ({first_line(error)}); "

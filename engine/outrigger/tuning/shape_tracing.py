@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from outrigger.data.batch import Batch
+from outrigger.data.batch import Batch, blank_view
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.view_settings import with_settings
@@ -188,8 +188,8 @@ class _TracedStep:
         return tracker.timeline().peak(0)
 
     def batch(self, rows: int) -> Batch:
-        shapes = view_shapes(self.method)
-        views = [torch.empty(rows, *s, 3, dtype=torch.uint8, device="meta") for s in shapes]
+        format = self.method.settings.pixel_format
+        views = [blank_view(format, rows, shape, "meta") for shape in view_shapes(self.method)]
         return Batch.of_first_class(views, self.method.supervision)
 
     def _step(self, rows: int) -> Step:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from outrigger.data.batch import Batch
+from outrigger.data.batch import Batch, blank_view
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import PIECE_ROWS
@@ -132,8 +132,8 @@ def _noise(method: Method[Any], layout: BatchLayout) -> Iterator[Batch]:
     rows, device = layout.effective // layout.ranks, collectives.device()
     generator = torch.Generator().manual_seed(collectives.rank())
     views = [
-        torch.randint(256, (rows, *s, 3), dtype=torch.uint8, generator=generator).to(device)
-        for s in view_shapes(method)
+        blank_view(None, rows, shape).random_(256, generator=generator).to(device)
+        for shape in view_shapes(method)
     ]
     return (Batch([view.clone() for view in same]) for same in repeat(views))
 

@@ -191,6 +191,12 @@ def test_no_tag_that_identifies_a_patient_gets_out(tmp_path, capfd, caplog):
     assert not [word for word in (b"zebedee", b"quill", b"917042") if word in everything]
     named = shard(tmp_path / "named", series(VOXELS, "zebedee_q", **planted))
     assert any("name or ID in their path" in note for note in named.notes)
+    assert b"zebedee" not in b"".join(contents(named.path).values()).lower()
+    files = series(VOXELS, "images/Zebedee (2019)/ct", **planted)
+    files |= {"masks/Zebedee (2019).nii.gz": nifti(LABELS)}
+    paired = shard(tmp_path / "paired", files, kind="masks")
+    stored = b"".join(contents(paired.path).values()).lower()
+    assert b"anonymous-1" in stored and b"zebedee" not in stored
 
 
 CASES = {

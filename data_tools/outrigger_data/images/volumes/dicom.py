@@ -43,7 +43,8 @@ class Header:
     is_annotation: bool
     """Whether it is a segmentation or a dose map, drawn on other images."""
     has_burnt_in_text: bool
-    is_named_in_path: bool
+    names_in_path: tuple[str, ...]
+    """The patient's family name and ID, where the file's path holds them."""
 
     def is_parallel(self, other: "Header") -> bool:
         return _are_parallel(self.orientation, other.orientation)
@@ -85,7 +86,7 @@ def read_header(stream: IO[bytes], path: str) -> Header | None:
             _size(dataset),
             dataset.get("Modality") in ("SEG", "RTDOSE"),
             dataset.get("BurnedInAnnotation") == "YES",
-            any(name.casefold() in path.casefold() for name in names),
+            tuple(name for name in names if name.casefold() in path.casefold()),
         )
 
 
