@@ -124,7 +124,7 @@ def test_the_segmentation_examples_train_a_step_from_the_exported_weights(
 
 def test_an_export_whose_output_differs_is_not_kept(tmp_path, monkeypatch):
     run, _ = run_of(tmp_path, "test_resnet")
-    monkeypatch.setattr(onnx_format, "_save", lambda *a: a[-1].write_bytes(b"x"))
+    monkeypatch.setattr(onnx_format, "_save", lambda *a: a[3].write_bytes(b"x"))
     monkeypatch.setattr(writer, "agree", lambda *_: False)
     for format in ("onnx", "transformers", "timm"):
         with pytest.raises(UserError, match="nothing was written"):

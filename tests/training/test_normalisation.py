@@ -74,7 +74,7 @@ def test_a_frozen_teacher_keeps_its_own(weights):
     ("values", "message"),
     [
         ({"mean": [124, 116, 104]}, "divide levels by 255"),
-        ({"mean": [0.5, 0.5]}, "one or three numbers"),
+        ({"mean": []}, "one for each channel"),
         ({"std": 0}, "--std is 0, but it should be greater than 0"),
     ],
 )

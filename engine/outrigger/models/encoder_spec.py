@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
+from outrigger.models.stems import RGB
 from outrigger_data.errors import UserError
 from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.images.scaling import Scaling
@@ -98,7 +99,10 @@ class EncoderSpec:
         """Return it with the user's values: one, or one for each channel. None keeps its own."""
         given: dict[str, Any] = {}
         for name, values in (("mean", mean), ("std", std)):
-            if values and not given.setdefault(name, _spread(values, self.channels)):
+            if not values:
+                continue
+            given[name] = _spread(values, self.channels)
+            if not given[name] or len(values) not in (1, RGB, self.channels):  # one is saved thrice
                 raise UserError(
                     f"{flag}{name} has {len(values)} values, and the model has {self.channels} "
                     "input channels; give one value, or one for each"

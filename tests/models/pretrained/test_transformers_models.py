@@ -158,7 +158,7 @@ def test_what_is_no_sound_image_encoder_is_refused(tmp_path, monkeypatch):
     file = tmp_path / "short/config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 3}))
     causes = {
-        "text": "not an encoder of RGB",
+        "text": "not an encoder of images",
         "masking": "other features",
         "short": "lacks the weights",
     }
