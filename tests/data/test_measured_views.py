@@ -33,6 +33,7 @@ from outrigger.data.views import View, draw
 from outrigger.methods.registry import METHODS, default_views
 from outrigger.methods.semcl.method import SemCL
 from outrigger.plugin import register_augmentation
+from outrigger.runtime.distributed import collectives
 from outrigger.training.monitoring.collapse import measure_blank
 from outrigger.training.recipes import resolve
 from outrigger_data.errors import UserError
@@ -70,9 +71,9 @@ def shards(folder, bands, count=12, corrupt=()):
     return Dataset([folder]).read_as(format_of(bands))
 
 
-def load(data, views, layout, rank=0, workers=0, augment_on="host"):
+def load(data, views, layout, rank=0, workers=0, augment_on="host", device=CPU):
     source = Loader(data, data.order(layout.effective, 0), views, layout, rank, augment_on)
-    with source.batches(range(3), workers, CPU) as batches:
+    with source.batches(range(3), workers, device) as batches:
         return list(batches)
 
 
@@ -210,6 +211,18 @@ def test_the_device_gives_the_hosts_levels(tmp_path, bands, view):
         for place in ("host", "device")
     )
     assert device.dtype == torch.float32 and (host - device).abs().max() < 0.01
+
+
+def host_and_device_levels(folder):
+    data, layout = Dataset([folder]).read_as(format_of(3)), BatchLayout(12, 1, 1)
+    on_device = load(data, [COLOURFUL], layout, 0, 1, "device", collectives.device())
+    return load(data, [COLOURFUL], layout)[2].views[0], on_device[2].views[0].cpu()
+
+
+def test_gpus_give_the_hosts_levels(on_gpus, tmp_path):
+    shards(tmp_path / "data", 3)
+    for host, device in on_gpus(host_and_device_levels, tmp_path / "data"):
+        assert (host - device).abs().max() < 0.5  # the blur's matrix product may be in TF32
 
 
 def test_photos_and_measured_images_mix_in_one_format():

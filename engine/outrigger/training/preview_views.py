@@ -25,7 +25,8 @@ def preview_settings(kind: str, flags: dict[str, Any], recipe: Path | None) -> S
         raise UserError(f"--method {method} {why}; for these {kind} use {' or '.join(fitting)}")
     own = METHODS[method].Settings
     if not recipe and flags.keys() <= {"method", "cropsize"}:  # a plug-in may require settings
-        return own.model_construct(**(own.defaults | flags | {"method": method}))
+        values: dict[str, Any] = own.defaults | flags | {"method": method}
+        return own.model_construct(**values)
     unused = {name: "unused" for name in _NO_PART_OF_A_VIEW if name in own.model_fields}
     settings = resolve(unused | flags | {"method": method}, recipe)
     _views(settings)  # a wrong flag is named before the data is verified
