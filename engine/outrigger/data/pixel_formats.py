@@ -69,7 +69,7 @@ def for_image(
     """Return what `for_evaluation` would for a set of one image, which has the bands `held`."""
     if taken := _models_own(model, held, name):
         return _unchanged_by(choices, taken)
-    own = image and survey([image], replace(choices, scale=choices.scale or "set"), held)
+    own = survey([image], replace(choices, scale=choices.scale or "set"), held)
     return _for_channels(channels, own, name)
 
 
@@ -210,7 +210,7 @@ def _images(data: Dataset, count: int) -> Iterator[Measurement | None]:
 
 
 def _models_own(
-    model: ModelPixels, own: PixelFormat | None, data: Dataset, warns: bool = True
+    model: ModelPixels, own: PixelFormat | None, data: object, warns: bool = True
 ) -> PixelFormat | None:
     """Return the model's format if the data is from its instrument. Raise if it cannot take it."""
     if isinstance(model, Scaling):
