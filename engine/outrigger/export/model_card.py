@@ -42,7 +42,7 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
     spec, pixels = encoder.spec, encoder.spec.pixel_format
     taken = "RGB in [0, 1]"
     if measured := measured_format(spec):
-        taken = f"{spec.channels} channels in [0, 1], of {measured.describe_bands()}"
+        taken = f"{measured.describe_bands().capitalize()}, each range scaled to [0, 1]"
         if format == "onnx":
             taken = f"The measured values of all {measured.measured} bands, unscaled"
     source = provenance["source"] + (", EMA teacher" if provenance["teacher"] else "")

@@ -96,7 +96,7 @@ from torchvision.transforms.functional import center_crop, resize
 
 
 def bands_of(values):
-    values = np.asarray(values, float).reshape(len(values), -1, {format.measured})
+    values = np.asarray(values, float).reshape(*values.shape[:2], {format.measured})
     values = values[..., {array(list(format.bands))} - 1]
     return np.where(~(abs(values) < 1e38) | {filled}, np.nan, values)
 

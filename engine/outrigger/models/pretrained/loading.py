@@ -120,7 +120,7 @@ def load_pretrained(
     is_stated = not weights.layout and own.is_normalisation_known
     stored = trained_as(weights, arch, *(() if is_stated else given))
     check_same_network(student.spec, stored, weights)
-    used = stored.normalised_by(*given)
+    used = stored.normalised_by(given[0], given[1])
     spec = _with_normalisation_at(places, student.spec, used, mean, std)
 
     def widen(network: Network, tensors: Tensors, name: str) -> None:
@@ -192,7 +192,7 @@ def _with_normalisation_at(
         for place, value in zip(places, getattr(weights, name), strict=True):
             values[place] = value
         chosen.append(values)
-    return spec.normalised_by(*chosen)
+    return spec.normalised_by(chosen[0], chosen[1])
 
 
 def _check_stem_learns(student: Network, places: Sequence[int]) -> None:
