@@ -59,7 +59,7 @@ def test_a_value_arrives_as_it_was_meant(line, name, value):
         ("folder a b pipe:curl -ume:secret", r"^'pipe:\.\.\.' follows no flag"),
         ("folder a b --tiles 8", r"unknown flag --tiles; did you mean --tile\?"),
         ("folder a b --compact", "unknown flag --compact"),
-        ("folder a b --bands 1 2", "--bands: expected 3 arguments"),
+        ("folder a b --rgb 1 2", "--rgb: expected 3 arguments"),
         ("zip a b", "invalid choice: 'zip'"),
     ],
 )
@@ -78,8 +78,14 @@ def test_a_new_command_is_its_groups_and_a_line_for_each_flag_of_its_own():
     assert (options.inputs, options.top_k, options.bands) == (["a", "b"], 3, (4, 3, 2))
     text = " ".join(command.format_help().split())
     assert "--top-k N classes to list (default: 1)" in text
-    assert "multispectral images: --bands I J K" in text
+    assert "multispectral images: --bands I [I ...]" in text
 
 
 def test_a_plugin_may_be_named_before_the_kind():
     assert shard("--plugin a.py --plugin=b.py folder in out") == shard("folder in out")
+
+
+@pytest.mark.parametrize("line", ["--bands 4 3 2 a b", "a --bands 4 3 2 b", "a b --bands 4 3 2"])
+def test_a_list_of_numbers_leaves_the_paths_after_it(line):
+    options = shard(f"folder {line}")
+    assert (options.bands, options.source, options.out) == ((4, 3, 2), Path("a"), Path("b"))

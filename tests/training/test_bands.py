@@ -1,6 +1,7 @@
 """Whole runs on measured images: any bands, any stage, and the format that a run keeps."""
 
 import io
+import json
 from unittest import mock
 
 import numpy as np
@@ -103,6 +104,12 @@ def test_a_model_keeps_its_ranges_on_other_data_unless_told(run, folder, tmp_pat
     values = {"pretrained": str(tmp_path / "day"), "data": folder / "dusk.shards", "iters": 1}
     assert pixels(run("dusk", **values))["range"] == day["range"]
     assert pixels(run("told", range=(0, 500), **values))["range"] == [[0, 500]] * 13
+    student = {"distill": values["pretrained"], "val_data": folder / "day.shards", "iters": 1}
+    assert (
+        pixels(run("student", method="distill", data=values["data"], **student))["range"]
+        == day["range"]
+    )
+    assert json.loads((tmp_path / "student/knn.jsonl").read_text().splitlines()[0])["top1"] > 50
     with pytest.raises(UserError, match=r"the model takes 13 bands, and .* has bands 4 3 2 of 13"):
         run("fewer", bands=(4, 3, 2), **values)
 

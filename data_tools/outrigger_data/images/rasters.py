@@ -211,8 +211,8 @@ def open_raster(
             import cv2  # slow to import, seldom needed
 
             data = _rest(head, stream, math.prod(Image.open(io.BytesIO(head)).size), most_pixels)
-            values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-            return InMemory(np.atleast_3d(np.asarray(values))[..., ::-1])
+            bgr = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+            return InMemory(np.atleast_3d(np.asarray(bgr))[..., ::-1])
     return None
 
 

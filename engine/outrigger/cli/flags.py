@@ -60,10 +60,19 @@ class Command(Parser, Generic[Model]):
         return word + "..." * bool(nargs)
 
     def parse(self, argv: Sequence[str]) -> Model:
-        return checked(self.model, given_in(self, argv), self.spelled)
+        return checked(self.model, given_in(self, _with_bands_last(argv)), self.spelled)
 
     def spelled(self, name: str) -> str:
         return name.upper() if name in self.positional else flag(name)
+
+
+def _with_bands_last(argv: Sequence[str]) -> Sequence[str]:
+    """`--bands` takes any count of numbers, so argparse would give it the paths after them too."""
+    if "--bands" not in argv or "--" in argv:
+        return argv
+    start = argv.index("--bands")
+    end = start + 1 + len([*takewhile(str.isdecimal, argv[start + 1 :])])
+    return [*argv[:start], *argv[end:], *argv[start:end]] if end > start + 1 else argv
 
 
 def parse_kind(

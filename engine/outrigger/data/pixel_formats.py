@@ -133,7 +133,8 @@ def for_training(model: ModelPixels, data: Dataset, choices: PixelChoices) -> Pi
 def unnamed_rgb(
     format: PixelFormat, data: object, remedy: str, model: str = "the model"
 ) -> UserError:
-    example = "1 2 1" if len(format.bands) == 2 else "3 2 1"
+    examples = {2: "1 2 1", 12: "4 3 2 for Sentinel-2", 13: "4 3 2 for Sentinel-2"}
+    example = examples.get(format.measured, "3 2 1 if the bands begin blue, green, red")
     return UserError(
         f"{model} takes RGB, and {data} has {format.describe_bands()}; {remedy} --rgb to say "
         f"which are red, green and blue, as in --rgb {example}"

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from outrigger.checkpoint.format import Checkpoint
 from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
@@ -10,9 +12,11 @@ from outrigger.data.pixel_formats import for_training
 from outrigger.data.view_settings import with_settings
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
+from outrigger.models.pretrained.sources import find_weights
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.datasets import open_on_ranks
 from outrigger.settings.definitions import Settings
+from outrigger.settings.method_bases import FrozenTeacherSettings
 from outrigger_data.errors import UserError
 from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.shards.shard_sets import union
@@ -52,13 +56,25 @@ def fit_to_data(
     settings = settings.model_copy()
     settings._class_names = _class_names(settings, data)
     if not checkpoint:
-        pixels = for_training(settings._trained_on, data, settings.pixel_choices())
+        pixels = _new_pixel_format(settings, data)
     elif PIXEL_FORMAT in (identity := checkpoint.manifest["identity"]):
         pixels = identity[PIXEL_FORMAT] and PixelFormat.from_dict(identity[PIXEL_FORMAT])
     else:  # it began before runs had one, and keeps its pixels
         return settings, data
     settings._pixel_format = pixels
     return settings, data.read_as(pixels)
+
+
+def _new_pixel_format(settings: Settings, data: Dataset) -> PixelFormat | None:
+    """The ranges are the starting weights', or else a frozen teacher's, or else the data's."""
+    choices = settings.pixel_choices()
+    pixels = for_training(settings._trained_on, data, choices)
+    if pixels and not settings._trained_on and isinstance(settings, FrozenTeacherSettings):
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            teacher = find_weights(settings.distill).spec
+        if teacher and teacher.trained_on:
+            return for_training(teacher.trained_on, data, choices)
+    return pixels
 
 
 def _class_names(settings: Settings, data: Dataset) -> list[str]:
