@@ -13,6 +13,7 @@ from outrigger.data.evaluation_batches import CropReader, RandomCrop, Request
 from outrigger.data.views import View
 from outrigger.evaluation.features import Encode
 from outrigger.runtime.distributed import collectives
+from outrigger_data.images.pixel_format import PixelFormat
 
 IMAGES, FEWEST_IMAGES = 256, 32
 MOST_LEVELS = 1 << 28
@@ -28,6 +29,17 @@ def fixed_views(data: Dataset, size: int, positions: Sequence[int]) -> Tensor:
         return torch.stack([crops.pixels[: len(crops.positions)] for crops in both], dim=1)
 
 
+def _level_bands(views: Tensor, format: PixelFormat) -> None:
+    """Give every view the set's mean spectrum, since hue and greyscale exist only for RGB.
+
+    A random gain for each band would also mislead a sound encoder, which never trains on one.
+    """
+    means = 255 * np.array(format.mean or 0.5, np.float32)
+    for view in views.flatten(0, 1).numpy():
+        view += means - view.mean(axis=(0, 1))
+        view.clip(0, 255, out=view)
+
+
 class ViewMatching:
     """Each rank keeps its share of the views in host memory."""
 
@@ -39,6 +51,8 @@ class ViewMatching:
         self.views = fixed_views(
             data, size, positions[collectives.rank() :: collectives.world_size()]
         )
+        if data.pixels and data.pixels.channels != 3:
+            _level_bands(self.views, data.pixels)
         self.images = sum(collectives.all_gather_objects(len(self.views)))
 
     def score(self, encode: Encode, rows: int) -> float:
