@@ -10,6 +10,8 @@ import torch
 import transformers
 
 import outrigger
+from outrigger.export.raw_input import preparing_code
+from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import build_encoder
 from outrigger.models.network import Network
 from outrigger.models.pretrained.loading import architecture_for, load_pretrained
@@ -50,6 +52,12 @@ def assert_the_card_reproduces_embed(run, folder, pixels, format):
 def test_the_cards_code_reproduces_embed(tmp_path, format, arch, pixels):
     run = write_measured_run(tmp_path / "run", pixels, arch)
     assert_the_card_reproduces_embed(run, tmp_path, pixels, format)
+
+
+def test_the_cards_code_finds_a_fill_value_that_float32_rounds():
+    pixels = pixel_format(1, None, dtype="float32", nodata=9999.9)
+    exec("\n".join(preparing_code(EncoderSpec("resnet18", 8), pixels, 1)), scope := {})
+    assert np.isnan(scope["bands_of"](np.full((8, 8), 9999.9, np.float32))).all()
 
 
 @pytest.mark.parametrize("family", ["ViT", "PoolFormer"])  # timm has a twin of only the first

@@ -2,6 +2,7 @@
 
 import textwrap
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,12 @@ def measured_format(spec: EncoderSpec) -> PixelFormat | None:
 
 
 def _fills(format: PixelFormat) -> list[float]:
-    return list(USUAL_NODATA) if format.nodata is None else [format.nodata]
+    if format.nodata is None:
+        return list(USUAL_NODATA)
+    with np.errstate(over="ignore"):  # the card compares in float64, where -999.9 is another number
+        stored = float(np.float32(format.nodata))
+    is_rounded = format.dtype == "float32" and abs(stored) < 1e38
+    return [stored if is_rounded else format.nodata]
 
 
 class RawInput(nn.Module):
