@@ -28,6 +28,7 @@ def load_frozen(
     """
     from outrigger.checkpoint.format import reading_together
     from outrigger.data.pixel_formats import for_evaluation
+    from outrigger.data.scaled_shards import scaled_sets
     from outrigger.evaluation.frozen_encoder import FrozenEncoder, frozen_network
     from outrigger.runtime.distributed import collectives
     from outrigger.runtime.launch import job
@@ -50,6 +51,7 @@ def load_frozen(
     precision = inference_precision(options.precision, collectives.device())
     prepare_for_inference(network, DTYPES[precision])
     workers = job.default_workers() if options.workers is None else options.workers
+    scaling = next((one.scaling for data in sets for one in scaled_sets(data.sets)), None)
     about = {
         "model": options.name,
         "arch": encoder.spec.arch,
@@ -59,6 +61,7 @@ def load_frozen(
         "mean": list(encoder.spec.mean),
         "std": list(encoder.spec.std),
         **({"pixels": pixels.to_dict()} if pixels else {}),
+        **({"scaling": scaling.to_dict()} if scaling else {}),
         **({"best": True} if options.best else {}),
         **({"crop_pct": crop_pct} if crop_pct else {}),
         "precision": precision,

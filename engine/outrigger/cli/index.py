@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outrigger.cli.flags import Command
 from outrigger.data.dataset import Dataset
-from outrigger.data.pixel_formats import data_format
+from outrigger.data.dataset_format import data_format
 from outrigger.settings.command_options import default_workers
 from outrigger.settings.data import DATA_HELP, AccessSettings
 from outrigger.settings.fields import setting

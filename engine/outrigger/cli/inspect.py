@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from outrigger.cli.flags import Command, add_flag, given_in
 from outrigger.data.dataset import Dataset
-from outrigger.data.pixel_formats import data_format
+from outrigger.data.dataset_format import data_format
 from outrigger.data.webdataset_check import webdataset_problems
 from outrigger.settings.augmentation import AugmentationSettings
 from outrigger.settings.checking import checked

@@ -233,7 +233,10 @@ class Dataset:
         one = self.sets[self.set_number(position)]
         if not self.is_settled or (one.is_8_bit and not self.pixels):
             return data
-        return in_format(data, self.pixels, one.held_bands)
+        pixels = self.pixels
+        if pixels and pixels.nodata is None and (fill := declared_nodata(one)) is not None:
+            pixels = replace(pixels, nodata=fill)
+        return in_format(data, pixels, one.held_bands)
 
     def read_mask(self, position: int) -> bytes:
         """Read a sample's class numbers, which count through the classes of its own set."""
@@ -267,6 +270,14 @@ class Dataset:
                 f"{tar.file} does not hold {kind}, though the index says so; copy the index again"
             )
         return tar, rows[row]
+
+
+def declared_nodata(one: ShardSet) -> float | None:
+    """The fill value that a set was sharded with counts as its files' own.
+
+    That of other tools' tars does not, since indexing them again would change a paused run.
+    """
+    return one.pixels.nodata if one.pixels and one.held_bands else None
 
 
 def _places(tar: Tar, row: np.void) -> list[Place]:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from outrigger.data.pixel_formats import as_format, unnamed_rgb
+from outrigger.data.pixel_formats import has_bands, share_units, unnamed_rgb
+from outrigger.data.scaled_shards import as_format
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.stems import RGB
 from outrigger_data.errors import UserError
@@ -37,24 +38,20 @@ def selection_for_frozen(
     if isinstance(own, Scaling):
         own = views and as_format(own, views)
     places, count = _places(spec, own, views, who), views.channels if views else RGB
-    ranges = _own_ranges(own, views, who) if own and views and _has_bands(views, own) else None
+    ranges = _own_ranges(own, views, who) if own and views and has_bands(views, own) else None
     return BandSelection(count, places, ranges) if ranges or places != (*range(count),) else None
-
-
-def _has_bands(views: PixelFormat, own: PixelFormat) -> bool:
-    return views.measured == own.measured and set(own.bands) <= set(views.bands)
 
 
 def _places(
     spec: EncoderSpec, own: PixelFormat | None, views: PixelFormat | None, who: str
 ) -> tuple[int, ...]:
-    if own and views and _has_bands(views, own):
+    if own and views and has_bands(views, own):
         if own.bands == views.bands:
             return (*range(views.channels),)
         return tuple(map(views.bands.index, own.bands)) * (own.channels // len(own.bands))
     if own.is_rgb if own else spec.channels == RGB:
         if views and not views.rgb_channels:
-            raise unnamed_rgb(views, "--data", "add", who)
+            raise unnamed_rgb(views, "--data", who)
         return (views and views.rgb_channels) or (*range(RGB),)
     if not own and views and len(views.bands) == spec.channels:
         return (*range(spec.channels),)
@@ -67,7 +64,7 @@ def _own_ranges(
     own: PixelFormat, views: PixelFormat, who: str
 ) -> tuple[tuple[float, float], ...] | None:
     """Views are clipped to their range, so only a range within it can be made of them."""
-    if own.is_photos or views.is_photos or views.dtype == "uint8" != own.dtype:
+    if own.is_photos or views.is_photos or not share_units(own, views):
         return None
     seen = views.keeping(own.bands)
     pairs = [*zip(own.range or (), seen.range or (), strict=False)]

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from outrigger.data.dataset import Dataset
-from outrigger.data.pixel_formats import data_format
+from outrigger.data.dataset_format import data_format
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
 from outrigger.methods.registry import METHODS

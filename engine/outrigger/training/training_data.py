@@ -9,6 +9,7 @@ from outrigger.data.batch_layout import BatchLayout
 from outrigger.data.dataset import Dataset
 from outrigger.data.loader import Loader
 from outrigger.data.pixel_formats import for_training
+from outrigger.data.scaled_shards import check_scaled_as, scaled_sets
 from outrigger.data.view_settings import with_settings
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
@@ -69,11 +70,14 @@ def _new_pixel_format(settings: Settings, data: Dataset) -> PixelFormat | None:
     """The ranges are the starting weights', or else a frozen teacher's, or else the data's."""
     choices = settings.pixel_choices()
     pixels = for_training(settings._trained_on, data, choices)
-    if pixels and not settings._trained_on and isinstance(settings, FrozenTeacherSettings):
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            teacher = find_weights(settings.distill).spec
-        if teacher and teacher.trained_on:
-            return for_training(teacher.trained_on, data, choices)
+    if not isinstance(settings, FrozenTeacherSettings) or not (pixels or scaled_sets(data.sets)):
+        return pixels
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        spec = find_weights(settings.distill).spec
+    teachers = spec.trained_on if spec else None
+    check_scaled_as(teachers, data.sets, "the teacher")
+    if teachers and not settings._trained_on:
+        return for_training(teachers, data, choices)
     return pixels
 
 

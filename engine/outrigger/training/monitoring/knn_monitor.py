@@ -9,6 +9,7 @@ import numpy as np
 from outrigger.data.dataset import Dataset
 from outrigger.data.pixel_formats import for_evaluation
 from outrigger.data.sample_order import mix
+from outrigger.data.scaled_shards import scale_alike
 from outrigger.evaluation import dense
 from outrigger.evaluation.features import NotFinite, embed_samples
 from outrigger.evaluation.knn import knn_accuracy
@@ -40,8 +41,10 @@ class KnnMonitor:
 
         val = open_on_ranks(self.settings.val_data, self.settings.access)
         val.check_cache(1, MOST_ROWS)
-        if data.is_settled:  # a run from before pixel formats keeps its scores comparable
-            val = val.read_as(for_evaluation(data.pixels or union(data.sets).scaling, val))
+        trained_on = data.pixels or union(data.sets).scaling
+        # A run from before pixel formats keeps its scores comparable, on data that it could read.
+        if data.is_settled or any(one.held_bands for one in val.sets):
+            val = val.read_as(for_evaluation(trained_on, val))
         self.fingerprint = val.fingerprint()
         self.metric = "miou" if val.has_masks else "top1"
         most_neighbours, most_queries = MOST_IMAGES[self.metric]
@@ -49,9 +52,12 @@ class KnnMonitor:
             raise UserError(f"--val-data {val} has only one image")
         if not val.has_masks and len(labelled_classes(val, "--val-data")) < 2:
             raise UserError(f"--val-data {val} has only one class")
+        obstacle = None if data.can_jump else "cannot seek"
+        if not scale_alike(trained_on, val.pixels):
+            obstacle = "is from another instrument"
         try:
-            if not data.can_jump:
-                raise UserError("each score would fetch all of its shards")
+            if obstacle:
+                raise UserError(f"it {obstacle}")
             (match_mask_classes if val.has_masks else match_classes)(data, val)
             self.neighbours = data, _subset(len(data), most_neighbours)
             self.queries = val, _subset(len(val), most_queries)
@@ -62,9 +68,7 @@ class KnnMonitor:
             count = min(len(chosen) // 2, most_queries)
             self.neighbours = val, sorted(chosen[count:])
             self.queries = val, sorted(chosen[:count])
-            self.source = "--val-data too, as the training data " + (
-                "lacks its labels" if data.can_jump else "cannot seek"
-            )
+            self.source = f"--val-data too, as the training data {obstacle or 'lacks its labels'}"
         if val.has_masks:
             method.student.backbone.map_width(method.student.spec)
 
