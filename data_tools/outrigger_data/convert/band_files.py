@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from outrigger_data.convert.band_names import NAMINGS, Naming, are_wells, is_product, rgb_bands
+from outrigger_data.convert.band_names import (
+    NAMINGS,
+    Naming,
+    are_vague,
+    are_wells,
+    is_product,
+    rgb_bands,
+)
 from outrigger_data.convert.image_files import TIFF_SUFFIXES, BandFiles, Content, open_file
 from outrigger_data.convert.packed_strings import PackedStrings
 from outrigger_data.convert.pipeline import Conversion
@@ -87,24 +94,34 @@ class _Grouping:
         whole = (key for key in self._scenes if tuple(self._files(key)) == bands)
         tried = list(islice(whole, _SCENES_TRIED))
         _, stem, suffix = tried[0]
+        if any(map(self._has_twins, self._scenes)):
+            return False
         if is_product(stem):
             return True
+        has_raster_suffix = suffix.lower() in (*TIFF_SUFFIXES, ".jp2", ".npy")
+        may_be_photos = are_vague(bands) and not has_raster_suffix
         files = [self._paths[n] for key in tried for n in self._scenes[key]]
         others = PackedStrings(map(self._paths.__getitem__, self._others))
         return (
             2 * self._kinds[bands] >= len(self._scenes)
             and 2 * len(others) <= len(self._paths)
-            and (bool(stem) or suffix.lower() in (*TIFF_SUFFIXES, ".jp2"))
+            and (bool(stem) or has_raster_suffix)
             and not are_wells(bands, files, others)
-            and any(self._opens(key, content) for key in tried)
+            and any(self._opens(key, content, may_be_photos) for key in tried)
         )
 
-    def _opens(self, key: _Key, content: Callable[[str], Content]) -> bool:
-        """Whether its files have one band each, and sizes that fit together."""
+    def _has_twins(self, key: _Key) -> bool:
+        """Whether two of its files name one band, so that stacking would lose one."""
+        own = self._scenes[key]
+        return len({self._naming.parse(self._paths[number]) for number in own}) < len(own)
+
+    def _opens(self, key: _Key, content: Callable[[str], Content], may_be_photos: bool) -> bool:
+        """Whether its files have one band each and sizes that fit together, and are no photos."""
         files = {band: self._paths[number] for band, number in self._files(key).items()}
         try:
             with open_file(content_of("", files, content)) as stream:
-                return open_raster(stream, most_pixels=LARGEST_WHOLE_SCENE) is not None
+                raster = open_raster(stream, most_pixels=LARGEST_WHOLE_SCENE)
+                return raster is not None and not (may_be_photos and raster.is_8_bit)
         except (UnreadableImage, OSError):
             return False
 

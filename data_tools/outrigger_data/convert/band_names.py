@@ -83,6 +83,11 @@ def is_product(stem: str) -> bool:
     return bool(_PRODUCT.match(stem))
 
 
+def are_vague(bands: Sequence[str]) -> bool:
+    """Whether cameras and batches are numbered so too, as in `IMG_B01` and `person_c1`."""
+    return all(re.fullmatch(r"[Bbc]\d+", band) for band in bands)
+
+
 def are_wells(bands: Sequence[str], scene_files: Sequence[str], others: Sequence[str]) -> bool:
     """Whether the B of `x_B02` is a plate's row, by its name or by a file such as `x_A01`."""
     if "B8A" in bands or not all(map(_WELL.fullmatch, bands)):

@@ -114,8 +114,14 @@ def test_a_scene_that_lacks_a_band_or_does_not_fit_is_skipped(tmp_path, capsys):
         (["a_B1.tif", "a_B2.tif", "b_B3.tif", "b_B4.tif", "c_B5.tif", "c_B6.tif"], band(0)),
         (["cat/B1.png", "cat/B2.png", "dog/B1.png", "dog/B2.png"], noise(0)[..., 0]),
         (["a_B4.tif", "b_B4.tif"], band(0)),
+        ([f"IMG_B0{n}.png" for n in range(1, 5)], noise(0)[..., 0]),
+        ([f"person{p}_c{n}.png" for p in (1, 2) for n in (1, 2)], noise(0)[..., 0]),
+        ([f"e_{name}-s{n}.tif" for name in ("w1DAPI", "w2GFP") for n in (1, 2)], band(0)),
     ],
-    ids=["wells", "lower case", "one row", "colour", "a series", "unlike", "numbered", "one band"],
+    ids=[
+        *("wells", "lower case", "one row", "colour", "a series", "unlike", "numbered"),
+        *("one band", "grey photos", "cameras", "a band twice"),
+    ],
 )
 def test_names_that_only_look_like_bands_stay_apart(tmp_path, names, values):
     for name in names:
