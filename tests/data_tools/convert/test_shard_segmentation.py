@@ -155,7 +155,7 @@ def test_a_missing_mask_and_a_size_mismatch_are_named_even_with_masks_among_the_
         (". out --split val --layout label-maps", "has no splits"),
         ("images out", "give --images DIR --masks DIR"),
         ("out --images images", "both --images DIR and --masks DIR"),
-        (". out --images images --masks masks", "either SOURCE, or both"),
+        (". out --images images --masks masks", "either SOURCE or both"),
         ("out --images images --masks images", "give the masks their own folder"),
         ("out --images images --masks gone", "--masks gone is not a folder"),
         ("--images images --masks masks --ignore 2 out", "OUT before the flag"),
