@@ -12,6 +12,7 @@ from outrigger_data.convert.band_files import StackedScenes, content_of, stack_b
 from outrigger_data.convert.class_folders import read_class_folders
 from outrigger_data.convert.image_files import SYSTEM_FOLDERS, Content, is_image_name, open_file
 from outrigger_data.convert.label_tables import Labelled, LabelTable, read_label_table
+from outrigger_data.convert.mask_pairing import is_mask_name
 from outrigger_data.convert.packed_strings import PackedStrings
 from outrigger_data.convert.path_lists import read_path_list
 from outrigger_data.convert.pipeline import Conversion, Options, Summary
@@ -108,6 +109,7 @@ def shard_folder(
             return content_of(path, scenes.files_of(path), file_at)
 
         if samples := cut_volumes(paths, content, job, slicing):
+            _note_masks(paths, job)
             paths = PackedStrings(map(paths.__getitem__, samples.files))
             numbers = [numbers[n] for n in samples.files] if classes else []
         elif is_one and not tiling:
@@ -147,6 +149,15 @@ def _classes(
     if any("/" in path for path in paths):
         job.facts.append(("labels", "none, as a folder holds one patient; see --label-level"))
     return [], []
+
+
+def _note_masks(paths: Sequence[str], job: Conversion) -> None:
+    """BraTS, KiTS and their like keep each case's mask beside its images."""
+    if count := sum(format_of(path) == "nifti" and is_mask_name(path) for path in paths):
+        job.notes.append(
+            f"volumes that are named as masks, kept as images: {count:,}; to leave them out, "
+            "give a list of the other files"
+        )
 
 
 def _is_image(file: Path) -> bool:

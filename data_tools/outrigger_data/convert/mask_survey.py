@@ -92,7 +92,8 @@ class SceneFiles:
         """Return a number for each, which those of one photo, volume or patient share."""
         if samples := self._samples:
             return [samples.groups[self._places[mask.photo]] for mask in masks]
-        return groups_of(mask.photo for mask in masks)
+        first: dict[str, str] = {}  # nnU-Net's channels of one case have one mask
+        return groups_of(first.setdefault(mask.path, mask.photo) for mask in masks)
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def survey(given: MaskSource, job: Conversion, instances: bool) -> Survey:
     files = SceneFiles(root, list(layout.scenes(root, job)), job, given.slicing)
     scenes = ((one, files.contents(one.photo, *one.masks)) for one in files.scenes)
     masks, is_own = [], layout.regions is None and layout.class_of is None
-    measure = partial(_measure, layout.regions is None, is_own)
+    measure = partial(_measure, layout.regions is None, is_own, job.pixels.names_bands)
     for results in job.map(measure, scenes, len(files.scenes), "measuring masks"):
         for result in results:
             if isinstance(result, Skip):
@@ -156,11 +157,13 @@ def read_mask(content: Content, mask: Mask) -> tuple[np.ndarray, Image.Transpose
     return meant[np.searchsorted(known, stored.values)], stored.turn
 
 
-def _measure(colours: bool, is_own: bool, found: tuple[Scene, Contents]) -> list[Mask | Skip]:
+def _measure(
+    colours: bool, is_own: bool, pages_as_bands: bool, found: tuple[Scene, Contents]
+) -> list[Mask | Skip]:
     """`is_own` says that the values are the user's, and not those of a published data set."""
     scene, contents = found
     with skip_if_unreadable(scene.photo), open_file(contents.photo) as stream:
-        stored, turn = stored_size(stream)
+        stored, turn = stored_size(stream, pages_as_bands)
     sizes: dict[Orientation, tuple[int, int]]
     sizes = {"upright": stored[::-1] if turn in decoding.SWAPS_SIDES else stored, "stored": stored}
 

@@ -206,6 +206,7 @@ class Conversion:
         classes: Sequence[str],
     ) -> Summary:
         """Neither set appears until both are complete."""
+        classes = list(map(self.pseudonyms.for_class, classes))
         orders = [order := self._shuffled(total := len(groups))]
         if self.val_share is not None and total:
             own = np.full(total, NO_LABEL) if labels is None else np.asarray(labels)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from outrigger_data.escaping import printable
+from outrigger_data.images.volumes.dicom import is_named_after
 
 _BETWEEN_NAMES = re.compile(r"(/|#| \()")
 """In a sample's source: folders, a slice's fragment, and the mask that a pair names."""
@@ -15,12 +16,20 @@ class Pseudonyms:
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
+        self._shared: set[str] = set()
+        """Folders that hold a patient after whom they are not named."""
 
     def learn(self, path: str, identifiers: Iterable[str]) -> None:
-        words = [printable(word).casefold() for word in identifiers]
-        for name in _BETWEEN_NAMES.split(printable(path)):
-            if any(word in name.casefold() for word in words):
+        words, path = list(map(printable, identifiers)), printable(path)
+        for name in _BETWEEN_NAMES.split(path):
+            if any(is_named_after(name, word) for word in words):
                 self._numbers.setdefault(_SUFFIX.sub("", name), len(self._numbers) + 1)
+            elif f"{name}/" in path:
+                self._shared.add(name)
+
+    def for_class(self, name: str) -> str:
+        """`normal` stays, though one of its patients is called Norma."""
+        return "/".join(x if x in self._shared else self.applied(x) for x in name.split("/"))
 
     def applied(self, source: str) -> str:
         return "".join(map(self._for, _BETWEEN_NAMES.split(source))) if self._numbers else source

@@ -77,7 +77,7 @@ def find_volumes(
     if not unknown:
         return volumes, singles
     series, remarks = defaultdict[object, list[VolumeFiles]](list), Counter[str]()
-    look = partial(_look, bool(job.pixels.bands), has_axes)
+    look = partial(_look, job.pixels.names_bands, has_axes)
     files = ((number, paths[number], content(paths[number])) for number in unknown)
     for number, found in job.map(look, files, len(unknown), "finding volumes"):
         if isinstance(found, dicom.Header):

@@ -146,6 +146,9 @@ def cut_volumes(
             first = volume.files[0]
             tagged = volume.header.patient if volume.header else None
             patient = tagged or patient_in(masks[first] if masks else paths[first])
+            if masks and volume.header:
+                for number in volume.files:
+                    job.pseudonyms.learn(masks[number], volume.header.names_in_path)
             group = patients.setdefault(patient, first)
             before = samples.slices
             for piece in pieces:
@@ -199,7 +202,7 @@ def _cut(slicing: Slicing, choices: PixelChoices, task: _Task) -> Iterator[_Slic
         origins = [origins[n] for n in order]
         del frames
     else:
-        volume = _read(task.images[0], slicing.axes, bool(choices.bands or choices.rgb))
+        volume = _read(task.images[0], slicing.axes, choices.names_bands)
         origins = [task.images[0].number]
     numbers = np.broadcast_to(np.reshape(origins, (-1, 1, 1, 1, 1)), volume.values.shape)
     files = [int(plane[0, 0, 0]) for plane in volume.planes(numbers)]
@@ -220,15 +223,13 @@ def _read(file: _File, axes: str | None, has_bands: bool, is_mask: bool = False)
     with skip_if_unreadable(file.path, what), open_file(file.content) as stream:
         if format == "nifti":
             return read_nifti(stream, fourth_as_bands=bool(axes and axes.endswith("C")))
-        if format == "npy":
-            try:
+        try:
+            if format == "npy":
                 return read_npy(stream, axes, has_bands)
-            except UnclearAxes as error:
-                raise UserError(
-                    f"cannot tell how to read {printable(file.path)}: {error}"
-                ) from None
-        if format == "tiff":
-            return tiff_stacks.read_stack(stream, axes, is_mask)
+            if format == "tiff":
+                return tiff_stacks.read_stack(stream, axes, is_mask)
+        except UnclearAxes as error:
+            raise UserError(f"cannot tell how to read {printable(file.path)}: {error}") from None
         if format == "dicom":
             raise UnreadableImage("it is a DICOM file; convert the masks to NIfTI")
         labels = read_label_map(read_file(file.content))
@@ -239,14 +240,14 @@ def _read(file: _File, axes: str | None, has_bands: bool, is_mask: bool = False)
 
 def _mask(task: _Task, volume: Volume, origins: list[int], axes: str | None) -> np.ndarray:
     """Return the masks' values, laid out as the volume's are."""
-    has_slices = format_of(task.masks[0].path) == "npy" and len(volume.values) > 1
+    has_slices = len(task.masks) == 1 and len(volume.values) > 1
     axes = axes.replace("C", "") if axes else "ZYX" if has_slices else None
     read = {file.number: _read(file, axes, False, is_mask=True) for file in task.masks}
     path, mask = task.masks[0].path, next(iter(read.values()))
     with skip_if_unreadable(path, "mask"):
         try:
             if len(read) > 1:
-                one = replace(volume, values=volume.values[:1], is_placed=False)
+                one = replace(volume, values=volume.values[:1], is_placed=False, is_reordered=False)
                 values = np.concatenate([one.aligned(read[number]) for number in origins])
             else:
                 values = volume.aligned(mask)

@@ -72,7 +72,7 @@ class PixelFormat:
         `held` are the image's own bands, if it has not all of the instrument's.
         """
         held, count = held or tuple(range(1, self.measured + 1)), image.values.shape[2]
-        if count != len(held) and not (count == 1 and self.is_rgb):
+        if count != len(held) and not (count == 1 and (self.is_rgb or len(held) == 3)):
             raise UnreadableImage(f"it has {count} bands, and the others have {len(held)}")
         if not set(self.bands) <= set(held):
             raise UserError(
@@ -171,6 +171,11 @@ class PixelChoices:
     nodata: float | None = None
     measured: int | None = None
     """How many bands the instrument of `--range-from` has."""
+
+    @property
+    def names_bands(self) -> bool:
+        """If so, an axis that might hold slices or bands holds bands."""
+        return bool(self.bands or self.rgb)
 
 
 def picked(image: Measurement, places: Sequence[int]) -> Measurement:

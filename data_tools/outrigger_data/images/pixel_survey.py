@@ -11,6 +11,7 @@ from outrigger_data.errors import UserError
 from outrigger_data.images.measurements import Measurement, Ranges, Scale
 from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.images.robust_ranges import MOST_PIXELS, robust_range, some_pixels
+from outrigger_data.images.volumes.voxel_values import BELOW_AIR
 from outrigger_data.limits import MOST_BANDS
 
 IMAGES = 256
@@ -59,11 +60,12 @@ def survey(
         np.broadcast_to(one.floats(choices.nodata)[:, 0], (len(one.values), count))[:, places]
         for one in ranged
     ]
-    if choices.nodata is None and (limit := _isolated_limit(ranged, pixels)) is not None:
+    if choices.nodata is None and (limit := isolated_limit(ranged, pixels)) is not None:
         is_fill = max((one == limit).all(axis=1).mean() for one in pixels) >= LEAST_FILL
         if is_fill and not any(np.isnan(one).any() for one in pixels):  # it replaces other nodata
             format = replace(format, nodata=limit)
         pixels = [np.where(one == limit, np.nan, one) for one in pixels]
+    pixels = [without_padding(*both) for both in zip(ranged, pixels, strict=True)]
     usual = ((0.0, 255.0),) if dtype == np.uint8 else robust_range(np.concatenate(pixels))
     ranges = _for_each_band(choices.range or usual, len(bands))
     scale = choices.scale or (
@@ -133,7 +135,7 @@ def _for_each_band(ranges: Ranges, bands: int) -> Ranges:
     return ranges * bands if len(ranges) == 1 else ranges
 
 
-def _isolated_limit(found: list[Measurement], pixels: list[np.ndarray]) -> float | None:
+def isolated_limit(found: list[Measurement], pixels: list[np.ndarray]) -> float | None:
     """Return a limit of the integer type, if pixels hold it and hardly any lie near it.
 
     Where a sensor saturates, values lead up to the limit. Zero is a real black background.
@@ -151,12 +153,17 @@ def _isolated_limit(found: list[Measurement], pixels: list[np.ndarray]) -> float
     return None
 
 
+def without_padding(image: Measurement, pixels: np.ndarray) -> np.ndarray:
+    """Lossy coding smears a CT's padding over many values, which no one nodata value covers."""
+    return np.where(pixels < BELOW_AIR, np.nan, pixels) if image.scale == "set" else pixels
+
+
 def _scale(found: list[Measurement], pixels: list[np.ndarray], ranges: Ranges) -> Scale:
     known = Counter(one.scale for one in found if one.scale)
     if len(known) > 1:
         raise UserError(
             "some images share one range, as CT's do, and some are each scaled by themselves, as "
-            "MR's are; shard them apart, or give --scale image"
+            "MR's are; shard them apart, or give --scale image, or --scale set if all are CT"
         )
     if known:
         return next(iter(known))

@@ -180,7 +180,7 @@ def open_unless_photo(
         return SourceImage(
             InMemory(stored.values, is_rgb=stored.is_rgb, alpha=None), reading, stored
         )
-    raster = open_raster(stream, given is not None, most_pixels)
+    raster = open_raster(stream, reading.choices.names_bands, most_pixels)
     if raster and (raster.alpha is not None or not raster.is_ordinary):
         return SourceImage(raster, reading)
     if not reading.measures(None) and (given is None or _keeps_all(given, stream, raster)):
@@ -188,9 +188,11 @@ def open_unless_photo(
     return SourceImage(raster or _decoded(stream, reading), reading)
 
 
-def stored_size(stream: IO[bytes]) -> tuple[tuple[int, int], Image.Transpose | None]:
+def stored_size(
+    stream: IO[bytes], pages_as_bands: bool
+) -> tuple[tuple[int, int], Image.Transpose | None]:
     """Return the width and height before the image is turned upright, and that turn."""
-    if raster := open_raster(stream):
+    if raster := open_raster(stream, pages_as_bands):
         return (raster.width, raster.height), raster.turn
     stream.seek(0)
     stored = photos.load(stream.read())[1]

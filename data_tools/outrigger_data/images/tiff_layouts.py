@@ -44,23 +44,20 @@ def open_tiff(stream: IO[bytes], frames_as_bands: bool, indices: bool) -> Raster
         return Tiff([page], frames, _mask_band(stream, [], page))
     series = file.series[0]
     outer = dict(zip(series.axes, series.shape[: series.ndim - page.ndim], strict=False))
-    if series.axes == "QYX" and series.shape[2] <= min(
-        _MOST_TRAILING_BANDS, min(series.shape[:2]) - 1
+    if series.axes == "QYX" and (
+        series.shape[2] <= min(_MOST_TRAILING_BANDS, min(series.shape[:2]) - 1)
+        or (frames_as_bands and may_end_in_bands(series.shape))
     ):
         # tifffile saves a (height, width, bands) array so, unless it is told otherwise.
         decoding.check_pixels(series.shape[0] * series.shape[1])
         return InMemory(series.asarray(), is_rgb=False, alpha=None)
-    if not outer:  # pages that were written one by one are each a series
-        alike: list[Any] = [
-            one.keyframe
-            for one in file.series
-            if (one.shape, one.dtype) == (series.shape, series.dtype) and not one.keyframe.is_mask
-        ]
+    alike = [one.keyframe for one in alike_series(file.series)] or [page]
+    if not outer:
         as_bands = frames_as_bands and page.samplesperpixel == 1
         mask = _mask_band(stream, file.pages, page) if len(alike) == 1 else None
         return Tiff(alike, 1, mask) if as_bands else Tiff([page], len(alike), mask)
     axis = "C" if "C" in outer else next(iter(outer), None) if frames_as_bands else None
-    frames = math.prod(outer.values())
+    frames = math.prod(outer.values()) * len(alike)
     if axis is None or page.samplesperpixel > 1:
         return Tiff([page], frames)
     stride = math.prod(list(outer.values())[list(outer).index(axis) + 1 :])
@@ -68,6 +65,18 @@ def open_tiff(stream: IO[bytes], frames_as_bands: bool, indices: bool) -> Raster
     if any(one is None for one in pages):  # OME-TIFF may keep each channel in a file of its own
         return Tiff([page], frames)
     return Tiff([one.aspage() for one in pages if one is not None], frames // len(pages))
+
+
+def alike_series(series: list[Any]) -> list[Any]:
+    """Pages that were written one by one are each a series, as are a microscope's positions."""
+    # tifffile would fill a plane that OME keeps in another file with zeros.
+    whole = [one for one in series if None not in one.pages and not one.keyframe.is_mask]
+    return [one for one in whole if (one.shape, one.dtype) == (whole[0].shape, whole[0].dtype)]
+
+
+def may_end_in_bands(shape: tuple[int, ...]) -> bool:
+    """Whether its pages may be the rows of a square hyperspectral image."""
+    return shape[0] == shape[1] != shape[2]
 
 
 def _mask_band(stream: IO[bytes], pages: Iterable[Any], page: Any) -> Raster | None:

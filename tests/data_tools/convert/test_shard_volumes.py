@@ -14,6 +14,7 @@ import tifffile
 
 import outrigger
 from outrigger_data.convert.pipeline import Conversion
+from outrigger_data.convert.volume_patients import patient_in
 from outrigger_data.convert.volume_slices import Slicing, cut_volumes
 from outrigger_data.errors import UserError
 from outrigger_data.images import measurements
@@ -100,7 +101,8 @@ def test_an_export_of_patients_has_no_classes_and_only_its_images(tmp_path):
     out = shard(tmp_path, files, strict=True)
     assert (out.samples, out.classes) == (11, []) and "--label-level" in out.facts["labels"]
     assert out.facts["volumes"] == "4, cut into 11 slices"  # the two scouts are not parallel
-    assert shard(tmp_path, {}, "forced", label_level=1).classes == ["77654033", "98892001"]
+    forced = shard(tmp_path, {}, "forced", label_level=1)
+    assert forced.classes == ["anonymous-1", "98892001"]  # the first folder is a PatientID
 
 
 def test_a_patient_stays_on_one_side_with_its_class(tmp_path):
@@ -117,9 +119,15 @@ def test_a_patient_stays_on_one_side_with_its_class(tmp_path):
     assert not patients[0] & patients[1]
 
 
-@pytest.mark.parametrize("name", ["sub-0{0}/{1}", "Brats_00{0}/Brats_00{0}_{1}", "b{0}_000{1}"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("sub-0{0}/{1}", "Brats_00{0}/Brats_00{0}_{1}", "b{0}_000{1}", "sub-A{0}/anat/{1}"),
+        *("p{0}/T{2}w", "IXI00{0}-T{2}"),
+    ],
+)
 def test_a_subjects_nifti_files_stay_together_and_make_no_class(tmp_path, name):
-    files = {f"{name.format(n // 2, n % 2)}.nii.gz": nifti(voxels(n)) for n in range(8)}
+    files = {f"{name.format(n // 2, n % 2, n % 2 + 1)}.nii.gz": nifti(voxels(n)) for n in range(8)}
     out = shard(tmp_path, files, val_share=0.25, val_out=tmp_path / "val")
     held = sorted({list(files).index(x.partition("#")[0]) for x in labels_by_source(out.val.path)})
     assert out.classes == [] and len(held) == 2 and held[0] // 2 == held[1] // 2
@@ -210,6 +218,10 @@ CASES = {
     "slice by slice": series(VOXELS, "images/a")
     | {f"masks/a/IM{5 - z}.png": encoded(plane) for z, plane in enumerate(LABELS)},
     "stacks": {"images/a.tif": tiff(VOXELS), "masks/a.tif": appended(LABELS)},
+    "slices called channels": {
+        "images/a.tif": tiff(VOXELS),
+        "masks/a.tif": tiff(LABELS, imagej=True),
+    },
     "stack and array": {"images/a.tif": tiff(VOXELS), "masks/a.npy": npy(LABELS.astype(int))},
 }
 
@@ -270,3 +282,91 @@ def test_the_hippocampus_folders_need_no_flag(tmp_path, shared_data):
     assert pixels.scale == "image"
     for one in stock_samples(out.path)[:50]:
         assert np.ptp(pixels.levels(measurements.decode(one["tif"]))) > 60
+
+
+def test_a_patient_is_known_in_each_sequences_folder():
+    assert patient_in("early/sub-01.nii") == patient_in("late/sub-01.nii")
+    assert patient_in("t1/7.nii") == patient_in("flair/7.nii") != patient_in("t1/8.nii")
+
+
+def test_a_cases_channels_stay_together_as_single_images_too(tmp_path):
+    planes = enumerate(voxels(shape=(8, 12, 10), dtype="u1"))
+    files = {f"imagesTr/c{n // 4}_000{n % 4}.png": encoded(plane) for n, plane in planes}
+    files |= {f"labelsTr/c{n}.png": encoded(LABELS[n]) for n in range(2)}
+    out = shard(tmp_path, files, kind="segmentation", val_share=0.5, val_out=tmp_path / "val")
+    assert len({name.partition("_")[0] for name in labels_by_source(out.val.path)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("folder", "tags"),
+    [
+        ("Lee_Ann", {"PatientName": "Lee^Ann"}),
+        ("Smith_John", {"PatientName": "John Smith"}),
+        ("born19170425", {"PatientBirthDate": "19170425"}),
+    ],
+)
+def test_a_folder_named_after_a_patient_names_no_class_and_no_mask(tmp_path, folder, tags):
+    files = series(VOXELS, f"images/{folder}", **tags) | {f"masks/{folder}_seg.nii": nifti(LABELS)}
+    paired = shard(tmp_path / "paired", files, kind="masks")
+    files = series(VOXELS, folder, **tags)
+    for n, name in enumerate(["Norma", "Eve"]):
+        files |= series(VOXELS, f"normal/{n}", PatientName=name, PatientID=f"q{n}")
+    out = shard(tmp_path, files, label_level=1)
+    assert sorted(out.classes) == ["anonymous-1", "normal"]
+    for path in (paired.path, out.path):
+        assert folder.encode() not in b"".join(contents(path).values())
+
+
+def test_a_mask_without_an_affine_needs_slices_that_are_numbered_by_position(tmp_path):
+    files = series(VOXELS, "images/a") | {"masks/a.tif": tiff(LABELS), "masks/b.tif": tiff(LABELS)}
+    for z, plane in enumerate(VOXELS):
+        place = {"ImagePositionPatient": [0, 0, z], "InstanceNumber": z}
+        files[f"images/b/{z}.dcm"] = dicom(plane, **place)
+    out = shard(tmp_path, files, kind="segmentation")
+    assert out.samples == 5 and out.skipped == {"mask does not fit its volume": 1}
+
+
+def test_each_position_of_an_ome_file_with_channels_is_a_sample(tmp_path):
+    positions = voxels(shape=(3, 2, 12, 10))
+    with tifffile.TiffWriter(file := io.BytesIO(), ome=True) as writer:
+        for channels in positions:
+            writer.write(channels, metadata={"axes": "CYX"})
+    out = shard(tmp_path, {"a.ome.tif": file.getvalue()})
+    assert np.array_equal(stored(out.path), np.moveaxis(positions, 1, 3))
+
+
+def test_an_array_of_bands_in_a_plain_tiff_is_not_cut_into_slices(tmp_path):
+    out = shard(tmp_path / "first", {"a.tif": tiff(VOXELS)}, rgb=(4, 3, 2))
+    assert np.array_equal(stored(out.path), np.moveaxis(VOXELS, 0, 2))
+    cube = voxels(shape=(6, 6, 40))
+    with pytest.raises(UserError, match="if it has 40 bands"):
+        shard(tmp_path, {"a.tif": tiff(cube)})
+    for name, flag in {"axes": "YXC", "rgb": (30, 20, 10)}.items():
+        assert np.array_equal(stored(shard(tmp_path, {}, name, **{name: flag}).path), cube)
+    files = {"images/a.tif": tiff(cube), "masks/a.png": encoded(LABELS[0, :6, :6])}
+    assert shard(tmp_path / "masks", files, kind="segmentation", rgb=(30, 20, 10)).samples == 1
+
+
+def test_axes_replace_those_that_a_file_names(tmp_path):
+    out = shard(tmp_path, {"a.tif": tiff(VOXELS, imagej=True)}, axes="ZYX")
+    assert np.array_equal(stored(out.path), VOXELS)
+
+
+def test_masks_among_the_images_are_noted(tmp_path):
+    out = shard(tmp_path, {"a_t1.nii.gz": nifti(VOXELS), "a_seg.nii.gz": nifti(LABELS)})
+    assert any("named as masks, kept as images: 1" in note for note in out.notes)
+
+
+def test_fill_does_not_count_towards_a_volumes_range(tmp_path):
+    values = voxels(dtype="u2")
+    values[:, :2] = 65535
+    out = shard(tmp_path, {"a.nii.gz": nifti(values)})
+    assert all(levels.max() > 200 for levels in seen(out.path).values())
+    lossy = shard(tmp_path / "ct", {"a.dcm": (PYDICOM / "693_J2KI.dcm").read_bytes()})
+    assert lossy.scaling["range"][0][0] >= -1500
+
+
+def test_grey_fits_among_three_bands_in_any_order(tmp_path):
+    files = {f"{n}.tif": tiff(voxels(n, (8, 8, 3)), photometric="rgb") for n in range(2)}
+    files["a.tif"] = tiff(VOXELS[0])
+    assert len(seen(shard(tmp_path, files, rgb=(3, 2, 1)).path)) == 3

@@ -24,6 +24,7 @@ from outrigger_data.images.volumes.voxel_values import rescaled, untagged_paddin
 
 _NOBODY = re.compile(r"(?i)[\W_0]*|anon[a-z]*|unknown|none|n/?a|removed|de-?identified")
 """A PatientID that an anonymiser gives to everyone."""
+_OTHER_IDENTIFIERS = "OtherPatientIDs", "AccessionNumber", "PatientBirthDate"
 _LPS_TO_RAS = np.diag([-1.0, -1, 1, 1])
 _PARALLEL = 0.01
 """Direction cosines that differ by less are one orientation, rounded differently."""
@@ -44,7 +45,7 @@ class Header:
     """Whether it is a segmentation or a dose map, drawn on other images."""
     has_burnt_in_text: bool
     names_in_path: tuple[str, ...]
-    """The patient's family name and ID, where the file's path holds them."""
+    """The patient's names, IDs and birth date, where the file's path holds them."""
 
     def is_parallel(self, other: "Header") -> bool:
         return _are_parallel(self.orientation, other.orientation)
@@ -75,10 +76,8 @@ def read_header(stream: IO[bytes], path: str) -> Header | None:
         is_slice = frame_count(dataset) == 1 and dataset.get("SeriesInstanceUID")
         is_slice = is_slice and (orientation or dataset.get("Modality") in ("CT", "MR", "PT"))
         shared = "SeriesInstanceUID Rows Columns PhotometricInterpretation EchoNumbers".split()  # noqa: SIM905
-        family_name = str(dataset.get("PatientName") or "").partition("^")[0]
-        names = [
-            one for one in (own_id, family_name) if len(one) > 3 and not _NOBODY.fullmatch(one)
-        ]
+        names = re.split(r"[\^=, ]", str(dataset.get("PatientName") or ""))
+        names += [own_id, *(str(dataset.get(tag) or "") for tag in _OTHER_IDENTIFIERS)]
         return Header(
             _hash(patient) if patient else None,
             _hash(patient, *map(dataset.get, shared)) if is_slice else None,
@@ -86,8 +85,18 @@ def read_header(stream: IO[bytes], path: str) -> Header | None:
             _size(dataset),
             dataset.get("Modality") in ("SEG", "RTDOSE"),
             dataset.get("BurnedInAnnotation") == "YES",
-            tuple(name for name in names if name.casefold() in path.casefold()),
+            tuple(name for name in names if is_named_after(path, name)),
         )
+
+
+def is_named_after(path: str, identifier: str) -> bool:
+    """A short name, such as Li, counts only as a word of its own. A short number is no ID."""
+    if _NOBODY.fullmatch(identifier):
+        return False
+    if len(identifier) > 3:
+        return identifier.casefold() in path.casefold()
+    words = re.findall(r"[^\W\d_]+", path.casefold())
+    return len(identifier.encode()) > 1 and identifier.casefold() in words
 
 
 def read_frames(stream: IO[bytes]) -> list[Frame]:
@@ -115,6 +124,7 @@ def stacked(frames: Sequence[Frame]) -> tuple[Volume, list[int]]:
         values=values[:, :, :, None],
         affine=affine,
         is_placed=is_placed,
+        is_reordered=order != _as_numbered(frames),
         nodata=nodata,
         is_rgb=first.is_rgb,
         inverted=first.inverted,
@@ -123,10 +133,13 @@ def stacked(frames: Sequence[Frame]) -> tuple[Volume, list[int]]:
     return volume, order
 
 
+def _as_numbered(frames: Sequence[Frame]) -> list[int]:
+    return sorted(range(len(frames)), key=lambda n: frames[n].instance)
+
+
 def _geometry(frames: Sequence[Frame]) -> tuple[list[int], np.ndarray | None, bool]:
     """Return their order, the affine, and whether it is true. Repeats in time follow each other."""
-    order = sorted(range(len(frames)), key=lambda n: frames[n].instance)
-    first = frames[0]
+    order, first = _as_numbered(frames), frames[0]
     if not all(
         one.position and _are_parallel(one.orientation, first.orientation) for one in frames
     ):

@@ -1,14 +1,14 @@
 """TIFF stacks, plain, ImageJ or OME: channels are bands, and depth and time are slices."""
 
 import math
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.images.measurements import upright
 from outrigger_data.images.rasters import is_tiff, open_raster, reading
-from outrigger_data.images.volumes.numpy_arrays import checked_axes
+from outrigger_data.images.volumes.numpy_arrays import UnclearAxes, checked_axes
 from outrigger_data.images.volumes.volume import Volume, check_size, with_axes
 
 
@@ -19,8 +19,13 @@ def is_stack(stream: IO[bytes], pages_as_bands: bool, has_axes: bool) -> bool:
 
 
 def read_stack(stream: IO[bytes], axes: str | None = None, is_mask: bool = False) -> Volume:
-    """`axes` replaces those of a file that does not name its own. A mask keeps palette indices."""
-    import tifffile
+    """A mask keeps palette indices.
+
+    `axes` replaces as many of the file's own: tifffile calls an ImageJ stack's slices channels.
+    """
+    import tifffile  # slow to import
+
+    from outrigger_data.images.tiff_layouts import alike_series, may_end_in_bands
 
     if (first := open_raster(stream, indices=is_mask)) is None:
         raise UnreadableImage("its pages hold neither grey values nor RGB")
@@ -28,14 +33,21 @@ def read_stack(stream: IO[bytes], axes: str | None = None, is_mask: bool = False
         raise UnreadableImage("JPEG changes the values; save the masks without loss")
     stream.seek(0)
     with reading(), tifffile.TiffFile(stream, name="image.tif") as file:
-        alike = _alike(file.series)
+        if not (alike := alike_series(file.series)):
+            raise UnreadableImage("some of its planes lie in other files; save it as one OME-TIFF")
         check_size(len(alike) * math.prod(alike[0].shape) * alike[0].dtype.itemsize)
         parts = [one.asarray(maxworkers=1) for one in alike]
         values, own = parts[0], alike[0].axes
         if len(parts) > 1:
             values, own = np.stack(parts), "I" + own
-        if axes and not set(own) & set("ZTC") and values.ndim > 2 and own[-1] != "S":
+        is_named = is_mask or bool(set(own) & set("ZTC"))
+        if axes and values.ndim > 2 and own[-1] != "S" and (len(axes) == len(own) or not is_named):
             own = checked_axes(axes, values.shape)
+        elif own == "QYX" and not is_mask and may_end_in_bands(values.shape):
+            raise UnclearAxes(
+                f"its shape is {values.shape}; give `--axes ZYX` if it has {len(values)} slices, "
+                f"or `--axes YXC` if it has {values.shape[2]} bands"
+            )
         values = np.moveaxis(upright(np.moveaxis(with_axes(values, own), 0, 2), first.turn), 2, 0)
     has_samples = "S" in own
     may_have_alpha = has_samples and not is_mask and values.shape[4] == first.bands
@@ -45,12 +57,3 @@ def read_stack(stream: IO[bytes], axes: str | None = None, is_mask: bool = False
         is_rgb=first.is_rgb and has_samples,
         inverted=first.inverted,
     )
-
-
-def _alike(series: list[Any]) -> list[Any]:
-    """Pages that were written one by one are each a series, as are a microscope's positions."""
-    # tifffile would fill a plane that OME keeps in another file with zeros.
-    whole = [one for one in series if None not in one.pages and not one.keyframe.is_mask]
-    if not whole:
-        raise UnreadableImage("some of its planes lie in other files; export it as one OME-TIFF")
-    return [one for one in whole if (one.shape, one.dtype) == (whole[0].shape, whole[0].dtype)]

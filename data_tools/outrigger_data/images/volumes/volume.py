@@ -8,6 +8,7 @@ import numpy as np
 
 from outrigger_data.images.decoding import UnreadableImage
 from outrigger_data.images.measurements import Measurement, Scale, measure
+from outrigger_data.images.pixel_survey import isolated_limit, without_padding
 from outrigger_data.images.rasters import InMemory
 from outrigger_data.images.robust_ranges import MOST_PIXELS, robust_range
 from outrigger_data.limits import LARGEST_VOLUME
@@ -31,6 +32,8 @@ class Volume:
     """From voxel indices to RAS millimetres. Without one, slices are upright as they are."""
     is_placed: bool = False
     """Whether the affine is the scanner's, and not a default."""
+    is_reordered: bool = False
+    """Whether sorting by position changed the order in which the slices are numbered."""
     nodata: float | None = None
     is_rgb: bool = False
     inverted: bool = False
@@ -50,7 +53,10 @@ class Volume:
         places = drawn if voxels > MOST_PIXELS else np.arange(voxels)
         sample = values[np.unravel_index(places, values.shape[:4])][:, None]
         whole = Measurement(sample, self.nodata, self.is_rgb, self.inverted, self.scale)
-        ends = robust_range(whole.floats(nodata)[:, 0])
+        pixels = without_padding(whole, whole.floats(nodata)[:, 0])
+        if nodata is None and (limit := isolated_limit([whole], [pixels])) is not None:
+            pixels[pixels == limit] = np.nan
+        ends = robust_range(pixels)
         for plane in self.planes(self.values):
             yield replace(whole, values=np.ascontiguousarray(plane), volume_range=ends)
 
@@ -77,6 +83,11 @@ class Volume:
         shape = self.values.shape[:4]
         if values.shape[:4] not in (shape, (*shape[:3], 1)):
             raise Misaligned(f"it is {_size(values)}, and its image is {_size(self.values)}")
+        if self.is_reordered and not by_affines:
+            raise Misaligned(
+                "it has no affine, and the DICOM slices are not numbered by position, so their "
+                "order is unclear; save it as NIfTI, or as one mask for each file"
+            )
         if by_affines:
             assert self.affine is not None
             corners = np.array(list(product(*((0, side - 1) for side in shape[:3]), [1]))).T
