@@ -9,6 +9,9 @@ from pydicom import examples
 
 import outrigger
 from outrigger.cli.main import main
+from outrigger.evaluation.preprocessing import read_for_model
+from outrigger.models.encoder_spec import EncoderSpec
+from outrigger_data.images.pixel_format import PixelChoices
 from support.labelled_sets import write_set
 from support.measured_sets import sharded, write_measured_run, write_scenes
 from support.weight_samples import pixel_format, write_timm_folder
@@ -70,6 +73,23 @@ def test_a_model_without_a_format_takes_the_training_sets(folder, tmp_path):
     second = embed(model, dim, range_from=file)
     assert second["about"]["pixels"]["range"] == pixels["range"]
     assert_preprocessed_alike(outrigger.load(model, range_from=file), second, folder / "dim")
+
+
+def test_an_older_models_range_is_only_for_images_of_its_bands_and_depth(folder, tmp_path):
+    scaling = {"bands": [4, 3, 2], "range": [[0, 2550]] * 3, "nodata": None}
+    spec = EncoderSpec("resnet18", 32, scaling=scaling)
+    scene, photo, aerial = folder / "dim/a/0.tif", tmp_path / "0.png", tmp_path / "0.tif"
+    values = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
+    Image.fromarray(values[..., :3]).save(photo)
+    tifffile.imwrite(aerial, values, photometric="minisblack", planarconfig="contig")
+    for file, expected in [
+        (scene, tifffile.imread(scene)[..., [3, 2, 1]] / 10),
+        (photo, values[..., :3]),
+        (aerial, values[..., [3, 2, 1]]),
+    ]:
+        np.testing.assert_allclose(
+            read_for_model(file, spec, PixelChoices()).pixels, expected, 1e-6
+        )
 
 
 @pytest.mark.parametrize("bands", [1, 4])

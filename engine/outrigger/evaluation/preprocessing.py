@@ -17,6 +17,7 @@ from outrigger.data.decoding import Source, in_format
 from outrigger.data.evaluation_batches import CentreCrop
 from outrigger.data.pixel_formats import for_image
 from outrigger.data.rgb_pictures import rgb_picture
+from outrigger.data.scaled_shards import ModelPixels, as_format
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger_data.convert.image_files import Content, Preparation, for_shard, open_file
 from outrigger_data.errors import UserError
@@ -83,17 +84,18 @@ def read_for_model(content: Content, spec: EncoderSpec, choices: PixelChoices) -
     """Read a file in the model's pixel format. Without one, the image is a data set by itself."""
     name = str(content) if isinstance(content, os.PathLike) else "this image"
     own = spec.pixel_format
-    if isinstance(old := spec.trained_on, Scaling) and choices == PixelChoices():
-        choices = PixelChoices(old.bands, range=old.range, nodata=old.nodata)
     with _naming(name), open_file(content) as stream:
-        picture, bands = _read(stream, own, choices)
+        picture, bands = _read(stream, spec.trained_on, choices)
         if not isinstance(picture, Measured):
             format = for_image(own, None, None, name, choices, spec.channels)
             stored = in_format(for_shard(picture, Preparation(), name).data, format)
             return ModelImage(Source(stored).decode()[0], format, False)
     image = picture.image
     bands = bands or tuple(range(1, image.values.shape[2] + 1))
-    held = PixelFormat(picture.source_bands, bands, image.values.dtype.name)
+    rgb = (bands[0], bands[1], bands[2]) if image.is_rgb and len(bands) > 3 else None
+    held = PixelFormat(picture.source_bands, bands, image.values.dtype.name, rgb)
+    if isinstance(old := spec.trained_on, Scaling):
+        own = as_format(old, held)
     format = for_image(own, image, held, name, choices, spec.channels)
     assert format
     levels = format.levels(image, bands)
@@ -103,15 +105,18 @@ def read_for_model(content: Content, spec: EncoderSpec, choices: PixelChoices) -
 
 
 def _read(
-    stream: IO[bytes], own: PixelFormat | None, choices: PixelChoices
+    stream: IO[bytes], own: ModelPixels, choices: PixelChoices
 ) -> tuple[Picture, tuple[int, ...] | None]:
     """Also return the bands that were read, if not all."""
     if stream.read(132)[128:] == b"DICM":
         return _read_dicom(stream), None
     stream.seek(0)
-    if own and own.dtype == "uint8":  # such a file is a photo, unless a flag says otherwise
-        choices = PixelChoices(rgb=own.rgb, scale=own.scale, nodata=own.nodata)
-    if own:
+    if isinstance(own, Scaling) and own.bands:
+        with suppress(OtherBands):
+            return read_picture(stream, Reading(PixelChoices(own.bands))), own.bands
+    if isinstance(own, PixelFormat):
+        if own.dtype == "uint8":  # such a file is a photo, unless a flag says otherwise
+            choices = PixelChoices(rgb=own.rgb, scale=own.scale, nodata=own.nodata)
         # Naming the instrument's bands takes pages and an alpha band as bands, as `shard` does.
         named = replace(choices, bands=tuple(range(1, own.measured + 1)))
         with suppress(OtherBands):
