@@ -11,12 +11,15 @@ import shutil
 import tarfile
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
 
 import outrigger
+from outrigger.data.dataset import Dataset
+from outrigger.data.rgb_pictures import rgb_picture
 from support.harness import Result, change, relative_error
 from support.paths import TESTS
 from support.small_runs import train_unchanged
@@ -96,7 +99,7 @@ def pixels_of(source, shards):
     with tarfile.open(shards / "shard-000000.tar") as tar:
         notes = [name for name in tar.getnames() if name.endswith(".json")]
         (note,) = [name for name in notes if json.load(tar.extractfile(name))["source"] == source]
-        return Image.open(tar.extractfile(note.replace(".json", ".png"))).tobytes()
+        return np.array(Image.open(tar.extractfile(note.replace(".json", ".png"))))
 
 
 @pytest.mark.parametrize(
@@ -106,4 +109,7 @@ def test_a_stored_scaling_makes_the_same_pixels_of_a_16_bit_scene(tmp_path, sour
     (tmp_path / "images/a").mkdir(parents=True)
     shutil.copy(STORED / "scene.tif", tmp_path / "images/a/0.tif")
     shards = outrigger.shard(tmp_path / "images", tmp_path / "out", range_from=STORED / source)
-    assert pixels_of("a/0.tif", shards.path) == pixels_of("a/0.tif", STORED / "scenes")
+    format = (data := Dataset([shards.path])).sets[0].pixels
+    (levels,) = data.read_as(format).read(0).images
+    expected = pixels_of("a/0.tif", STORED / "scenes")
+    np.testing.assert_array_equal(rgb_picture(levels, format), expected)
