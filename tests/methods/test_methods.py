@@ -10,6 +10,8 @@ from outrigger.data.views import View
 from outrigger.methods.losses import queue_cross_entropy
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length, one_cycle
+from outrigger.models.network import Network
+from support.harness import as_encoder
 from support.paths import TESTS
 
 SCHEDULES = json.loads((TESTS / "reference" / "schedules.json").read_text())
@@ -18,7 +20,8 @@ SCHEDULES = json.loads((TESTS / "reference" / "schedules.json").read_text())
 def method(name, **values):
     values |= {"distill": "unused"} if name == "seed" else {}
     settings = METHODS[name].Settings(data="d", output_dir="o", **values)
-    return METHODS[name](settings, torch.nn.Identity(), torch.nn.Identity())
+    networks = (Network(as_encoder(torch.nn.Identity(), 3)) for _ in range(2))
+    return METHODS[name](settings, *networks)
 
 
 def column(method, length, name):

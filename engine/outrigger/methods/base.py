@@ -148,9 +148,10 @@ def _give_pixel_format(method: Method[Any], pixels: PixelFormat | None) -> None:
         if not teacher.is_ema:
             network = teacher.network
             network.select_bands(selection_for_frozen(network.spec, pixels, f"the {name}"))
+    if not pixels:
+        return
     # A plug-in's student may be a loaded model, which would not record the run's format.
-    for network in (method.student, *ema_teachers(method).values()) if pixels else ():
-        assert pixels
+    for network in (method.student, *ema_teachers(method).values()):
         if network.spec.pixel_format != pixels:
             if selection_for_frozen(network.spec, pixels, "the student"):
                 raise UserError(
