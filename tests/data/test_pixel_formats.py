@@ -181,3 +181,10 @@ def test_the_spectrum_alone_does_not_pair_two_views(ranks, tmp_path):
     values = random.integers(500, 2500, (32, 1, 1, 13)) + random.integers(0, 99, (32, 8, 8, 13))
     shards = sharded(write_images(tmp_path / "scenes", values.astype(np.uint16)))
     assert ranks(1)(matched_by_band_means, shards)[0] < 20
+
+
+def test_the_range_that_shards_were_given_does_not_matter_to_a_model(tmp_path):
+    told = Dataset([sharded(write_scenes(tmp_path / "told", bands=3), range=(9000, 9999))])
+    model = replace(told.sets[0].pixels, range=((0.0, 3000.0),) * 3)
+    assert for_evaluation(model, told) == model
+    assert for_training(model, told, NO_FLAGS).range == model.range

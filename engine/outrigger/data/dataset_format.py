@@ -1,6 +1,6 @@
 """Finding the pixel format of a data set, from its indexes and a survey of its images.
 
-On several ranks, `data_format` and `held_format` are collectives.
+On several ranks, `data_format`, `held_format` and `with_actual_range` are collectives.
 """
 
 from collections.abc import Iterator
@@ -43,6 +43,13 @@ def held_format(data: Dataset) -> PixelFormat | None:
     if stored := _stored(data):
         return next((one for one in stored if one.dtype != "uint8"), stored[0])
     return data_format(data, PixelChoices(scale="set"))
+
+
+def with_actual_range(own: PixelFormat, data: Dataset) -> PixelFormat:
+    """Return the data's format with the range of its values, whatever its index was told."""
+    choices = PixelChoices(bands=own.bands, scale="set", nodata=own.nodata)
+    held = next(iter(_stored(data)), None)
+    return data.on_one_rank(lambda: survey(_images(data, IMAGES), choices, held), SURVEYING) or own
 
 
 def check_one_kind(format: PixelFormat | None, data: Dataset) -> None:

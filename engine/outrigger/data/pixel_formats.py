@@ -6,7 +6,12 @@ On several ranks, `for_training` and `for_evaluation` are collectives.
 from dataclasses import replace
 
 from outrigger.data.dataset import Dataset
-from outrigger.data.dataset_format import check_one_kind, data_format, held_format
+from outrigger.data.dataset_format import (
+    check_one_kind,
+    data_format,
+    held_format,
+    with_actual_range,
+)
 from outrigger.data.scaled_shards import ModelPixels, as_format, check_scaled_as, with_scaled_sets
 from outrigger_data.errors import UserError
 from outrigger_data.images.measurements import Measurement
@@ -165,8 +170,15 @@ def _if_its_instrument(
 
 
 def _check_ranges_meet(model: PixelFormat, own: PixelFormat, data: object, remedy: str) -> None:
-    pairs = [*zip(model.range or (), own.keeping(model.bands).range or (), strict=False)]
-    if pairs and not own.is_photos and all(b <= c or d <= a for (a, b), (c, d) in pairs):
+    def is_outside(own: PixelFormat) -> bool:
+        pairs = [*zip(model.range or (), own.keeping(model.bands).range or (), strict=False)]
+        return (
+            bool(pairs) and not own.is_photos and all(b <= c or d <= a for (a, b), (c, d) in pairs)
+        )
+
+    if is_outside(own) and isinstance(data, Dataset):
+        own = with_actual_range(own, data)
+    if is_outside(own):
         raise UserError(
             f"{data} ({own}) lies outside the model's range ({model}), so its images would be "
             f"blank; convert it to the model's units, {remedy}"
