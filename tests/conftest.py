@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from outrigger import plugin_loading
 from support.ranks import Ranks
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # the suite must pass without a model hub
@@ -40,6 +41,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def own_plugins(monkeypatch):
+    """What a test registers must not become a `--plugin` of later tests' commands."""
+    monkeypatch.setattr(plugin_loading, "_known", [*plugin_loading._known])
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ def test_the_range_and_bands_travel_from_the_shards_into_the_export(run, tmp_pat
     shards = outrigger.shard(tmp_path / "in", tmp_path / "shards", bands=(5, 1, 2), range=(9, 3000))
     run("run", data=shards.path, iters=1, arch="test_resnet")
     assert outrigger.main(["export", tmp_path / "run", tmp_path / "export"]) == 0
-    assert "bands 5 1 2; range 9 to 3000" in (tmp_path / "export/README.md").read_text()
+    assert "| 5 | red | 9.0 | 3000.0 |" in (tmp_path / "export/README.md").read_text()
     again = outrigger.shard(tmp_path / "in", tmp_path / "again", range_from=tmp_path / "export")
     assert again.scaling == {"bands": [5, 1, 2], "range": [[9, 3000]] * 3, "nodata": None}
     drawn = ["visualize", tmp_path / "export", tmp_path / "in/0.tif", "--pca", "--cropsize", 64]
