@@ -14,7 +14,7 @@ from benchmarks.accuracy.camvid import DINOV2
 from benchmarks.support.commands import run_outrigger
 
 SCENES = "--cropsize 56 --iters 60"
-VOLUMES = "--cropsize 112 --iters 100"
+VOLUMES = "--cropsize 84 --iters 100"
 BANDS = {"all": "--rgb 4 3 2", "rgb": "--bands 4 3 2"}
 SEEDS = 0, 1, 2
 
@@ -55,7 +55,7 @@ def main() -> None:
     if "volumes" in options.names:
         shards = shard("segmentation", options.hippocampus, out / "volumes")
         for model in (DINOV2, continued(out / "volumes-0", shards, VOLUMES)):
-            found = score(model, shards, "dense --cropsize 112")
+            found = score(model, shards, "dense --cropsize 84")
             print(f"volumes, {model}: mIoU {found['miou']:.1f}, {found['class_iou']}", flush=True)
 
 
