@@ -24,6 +24,12 @@ class Best:
     """Its fingerprint. Scores on other data cannot be compared."""
     start: float | None = None
     """The score of the starting weights on that data, if it is known."""
+    is_result: bool = False
+    """Whether naming the run means this checkpoint, as it does for a fine-tuned model."""
+
+    def beats(self, earlier: "Best") -> bool:
+        """A small validation set often ties, and then the head that trained longer is the safer."""
+        return self.score > earlier.score or (self.is_result and self.score == earlier.score)
 
     def path(self, run: Path) -> Path:
         return run / "checkpoints" / f"step-{self.step}"
@@ -39,7 +45,8 @@ def read_best(run: Path) -> Best | None:
             raise UserError(f"{run / BEST} was written by a later release; upgrade Outrigger")
         step, metric, score = int(stored["step"]), stored["metric"], float(stored["score"])
         start = stored["start"] if "start" in stored else _logged_start(run, metric)
-        return Best(step, metric, score, stored["val_data"], start and float(start))
+        is_result = bool(stored.get("is_result"))
+        return Best(step, metric, score, stored["val_data"], start and float(start), is_result)
     return None
 
 
@@ -56,7 +63,7 @@ def best_checkpoint(model: str) -> str:
         raise UserError(
             f"--best needs a run folder that was scored with --val-data, unlike {model}"
         )
-    if best.start and best.score < best.start:
+    if best.start and best.score < best.start and not best.is_result:
         raise UserError(
             f"no checkpoint of {model} beats its starting weights, which scored {best.start:.1f}% "
             f"against {best.score:.1f}% at step {best.step}; use those, or leave --best out"

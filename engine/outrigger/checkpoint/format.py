@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError
 
+from outrigger.checkpoint.best import read_best
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 
@@ -200,10 +201,13 @@ def reading_together(all_gather: AllGather) -> Iterator[None]:
         _all_gather.reset(token)
 
 
-def find_checkpoint(path: Path) -> Checkpoint | None:
-    """Return the verified checkpoint at `path`, or a run folder's latest; None if it is neither."""
+def find_checkpoint(path: Path, as_result: bool = False) -> Checkpoint | None:
+    """Return the verified checkpoint at `path`, or a run folder's latest; None if it is neither.
+
+    With `as_result`, a fine-tuning run gives its best checkpoint instead.
+    """
     all_gather = _all_gather.get()
-    chosen = all_gather(_latest_within(path))[0]
+    chosen = all_gather(_chosen_within(path, as_result))[0]
     if chosen is None:
         return None
     for _ in range(ATTEMPTS):
@@ -214,7 +218,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
             damage = error
         if not (damages := list(filter(None, all_gather(damage)))):
             return checkpoint
-        tried, chosen = chosen, all_gather(_latest_within(path))[0]
+        tried, chosen = chosen, all_gather(_chosen_within(path, as_result))[0]
         if chosen in (tried, None):  # else the run has saved another, and pruned this one
             raise DamagedCheckpoint(f"{damages[0]}; name another checkpoint, or restore this one")
     raise UserError(
@@ -223,10 +227,12 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
     )
 
 
-def _latest_within(path: Path) -> Path | None:
+def _chosen_within(path: Path, as_result: bool) -> Path | None:
     """Return the way from `path` to its checkpoint. Each host may have a `path` of its own."""
     if (path / MANIFEST).exists():
         return Path()
+    if as_result and (best := read_best(path)) and best.is_result:
+        return best.path(Path())
     if folders := checkpoint_folders(path):
         return folders[-1].relative_to(path)
     if (path / "config.yaml").exists():

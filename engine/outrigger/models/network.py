@@ -17,6 +17,7 @@ from outrigger.models.backbone import Backbone
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import Encoder
 from outrigger.models.input_bands import BandSelection
+from outrigger.models.task_spec import TaskSpec
 from outrigger.models.vit import VitBackbone, is_vit
 
 
@@ -26,6 +27,8 @@ class Network(nn.Module):
     A subclass may add heads, and take and return what its method likes.
     """
 
+    task: TaskSpec | None = None
+    """What a fine-tuned network's `head` predicts."""
     scale: Tensor
     shift: Tensor
     _places: Tensor | None

@@ -109,9 +109,7 @@ class Saver:
         run, is_first = self.settings.output_dir, collectives.rank() == 0
         best = read_best(run) if is_first else None
         stands = best and best.val_data == scored.val_data and best.path(run).is_dir()
-        is_better = math.isfinite(scored.score) and not (
-            best and stands and best.score >= scored.score
-        )
+        is_better = math.isfinite(scored.score) and not (best and stands and not scored.beats(best))
         if not collectives.from_first_rank(is_better):
             return
         if self._saved != scored.step:
@@ -181,13 +179,15 @@ class Saver:
             yield "method.safetensors", "method", _copied(self.trainer.method.state)
 
     def _manifest(self, step: int) -> dict[str, Any]:
+        student = self.trainer.method.student
         return {
             "format": FORMAT,
             "version": VERSION,
             "step": step,
             "settings": self.settings.model_dump(mode="json"),
             "identity": self.identity,
-            "encoder": self.trainer.method.student.spec.to_dict(),
+            "encoder": student.spec.to_dict(),
+            **({"task": student.task.to_dict()} if student.task else {}),
             "result": "teacher" if self.trainer.method.teacher_is_result else "student",
             **({"changes": list(self.changes)} if self.changes else {}),
             "engine": self.trainer.engine.counters(),

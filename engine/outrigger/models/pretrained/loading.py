@@ -28,6 +28,8 @@ from outrigger.models.pretrained.stem_weights import load_widened
 from outrigger.models.pretrained.vit_arguments import with_vit_arguments
 from outrigger.models.pretrained.weight_files import Tensors
 from outrigger.models.stems import stems
+from outrigger.models.task_networks import TaskNetwork, task_network
+from outrigger.models.task_spec import TaskSpec
 from outrigger.models.transformers_encoder import PREFIX
 from outrigger.models.unfilled_weights import shared_copy
 from outrigger_data.errors import UserError
@@ -55,6 +57,34 @@ def load_model(
         teacher=teacher,
         any_size=any_size,
     )
+
+
+def load_task_network(
+    source: str,
+    *,
+    arch: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    **options: Any,
+) -> tuple[TaskNetwork, TaskSpec]:
+    """Return the fine-tuned model of a run, checkpoint or export, in eval mode.
+
+    The keywords are those of `load_model`.
+    """
+    weights = find_weights(source)
+    if not (task := weights.task):
+        raise UserError(
+            f"{weights.name} ({weights.kind}) is an encoder without a head that Outrigger trained; "
+            "train one with `outrigger finetune`"
+        )
+    encoder = restore(weights, trained_as(weights, arch, mean, std), arch=arch, **options)
+    with torch.random.fork_rng(devices=[]):  # the initial values are thrown away
+        network = task_network(encoder, task)
+    head = part(weights.result, "head.")
+    if problems := differences(network.head, head):
+        raise UserError(f"the head of {weights.name} does not fit its encoder ({problems})")
+    put(network.head, head)
+    return network.eval(), task
 
 
 def architecture_for(source: str, default: str, is_given: bool) -> tuple[str, dict[str, Any]]:
@@ -134,7 +164,8 @@ def load_pretrained(
         widen(student, weights.result, weights.name)
         bands = " ".join(str(pixels.bands[place]) for place in places)
         notes.append(f"its input filters are on bands {bands}, and any others start at zero")
-    loaded, fresh = _load_heads(student, weights.result)
+    tasks = [task and (task.kind, task.classes) for task in (student.task, weights.task)]
+    loaded, fresh = _load_heads(student, weights.result, has_same_classes=tasks[0] == tasks[1])
     notes += [f"left fresh: {', '.join(fresh)}"] if fresh else []
     if teacher is not None:
         copy_student(student, teacher)
@@ -201,8 +232,8 @@ def _check_stem_learns(student: Network, places: Sequence[int]) -> None:
     if pixels and is_frozen and (new := len(pixels.bands) - len(set(places))):
         raise UserError(
             f"the stem is frozen, so the {new} bands that the starting weights lack would never "
-            "be used; leave out --stop-grad-conv1 and --freeze-blocks, or keep only the weights' "
-            "own bands with --bands"
+            "be used; leave out --frozen, --stop-grad-conv1 and --freeze-blocks, or keep only the "
+            "weights' own bands with --bands"
         )
 
 
@@ -214,7 +245,9 @@ def _starting_weights(source: str, arch: str) -> Weights:
         raise UserError(f"{error} (--pretrained none starts from random weights)") from error
 
 
-def _load_heads(network: Network, source: Tensors) -> tuple[list[str], list[str]]:
+def _load_heads(
+    network: Network, source: Tensors, has_same_classes: bool = True
+) -> tuple[list[str], list[str]]:
     """Load all but the encoder, where it fits. Return what was loaded, and what was not and why."""
     loaded, fresh = list[str](), list[str]()
     for name, own in network.named_parameters(recurse=False):  # others keep these in the encoder
@@ -227,6 +260,8 @@ def _load_heads(network: Network, source: Tensors) -> tuple[list[str], list[str]
             continue
         if not (tensors := part(source, f"{name}.")):
             fresh.append(f"{name} (not in the source)")
+        elif name == "head" and not has_same_classes:
+            fresh.append("head (its classes are others)")
         elif (fresh and name == "predictor") or differences(
             head, tensors
         ):  # it needs its projector

@@ -23,6 +23,7 @@ from outrigger.models.pretrained.weight_files import (
     read_file,
     stated_normalisation,
 )
+from outrigger.models.task_spec import TaskSpec
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
@@ -59,6 +60,7 @@ class Weights:
     teacher_is_result: bool = False
     stated: dict[str, Any] = field(default_factory=dict)  # an outside file's own mean and std
     has_classifier: bool = False
+    task: TaskSpec | None = None  # of a model that we fine-tuned, whose head is `head.*`
 
     @property
     def result(self) -> Tensors:
@@ -145,7 +147,7 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def from_folder(path: Path, name: str) -> Weights:
-    if checkpoint := find_checkpoint(path):
+    if checkpoint := find_checkpoint(path, as_result=True):
         provenance = {"step": checkpoint.step, "settings": checkpoint.manifest["settings"]}
         if verdict := verdict_on(checkpoint.path, checkpoint.step):
             provenance["verdict"] = verdict
@@ -157,6 +159,7 @@ def from_folder(path: Path, name: str) -> Weights:
             EncoderSpec.from_dict(checkpoint.manifest["encoder"]),
             provenance=provenance,
             teacher_is_result=checkpoint.manifest.get("result") == "teacher",
+            task=_task_in(checkpoint.manifest),
         )
     if not is_model_folder(path):
         raise UserError(
@@ -181,7 +184,14 @@ def from_folder(path: Path, name: str) -> Weights:
 def from_export(ours: dict[str, Any], tensors: Tensors, name: str) -> Weights:
     _check_version(ours, name)
     spec = EncoderSpec.from_dict(ours["encoder"])
-    return Weights(name, "export", as_encoder(tensors), spec=spec, provenance=ours["provenance"])
+    task = _task_in(ours)
+    head = {key: value for key, value in tensors.items() if task and key.startswith("head.")}
+    student = as_encoder({key: value for key, value in tensors.items() if key not in head}) | head
+    return Weights(name, "export", student, spec=spec, provenance=ours["provenance"], task=task)
+
+
+def _task_in(stored: dict[str, Any]) -> TaskSpec | None:
+    return TaskSpec.from_dict(stored["task"]) if stored.get("task") else None
 
 
 def _as_exported(weights: Weights, ours: dict[str, Any] | None) -> Weights:

@@ -1,0 +1,47 @@
+"""An encoder with the head of a task: from pixels to class logits."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from outrigger.models.encoders import Encoder
+from outrigger.models.network import Network
+from outrigger.models.task_spec import TaskSpec
+
+
+class TaskNetwork(Network):
+    """Its tensors are named `encoder.*` and `head.*`."""
+
+    task: TaskSpec
+    head: nn.Module
+
+    def forward(self, views: Sequence[Tensor]) -> Tensor:
+        return self.logits(self.normalised(views[0]))
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        """From normalised `(rows, C, H, W)` to fp32 `(rows, classes)` or `(rows, classes, H, W)`."""
+        raise NotImplementedError
+
+
+class Classifier(TaskNetwork):
+    """A linear layer on the pooled features, as timm's classifiers have. It starts at zero."""
+
+    head: nn.Linear
+
+    def __init__(self, encoder: Encoder, task: TaskSpec) -> None:
+        super().__init__(encoder)
+        self.task, self.head = task, nn.Linear(encoder.width, len(task.classes))
+        for parameter in self.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        return self.head(self.backbone.pooled([pixels])).float()
+
+
+def task_network(encoder: Encoder, task: TaskSpec) -> TaskNetwork:
+    """Return the encoder with a new head."""
+    if task.kind == "classification":
+        return Classifier(encoder, task)
+    from outrigger.models.segmentation_head import Segmenter  # which subclasses TaskNetwork
+
+    return Segmenter(encoder, task)
