@@ -24,7 +24,7 @@ from outrigger_data.images.pixel_survey import FIRST_LOOK, IMAGES, sampled, surv
 from outrigger_data.images.source_images import Measured, Reading
 from outrigger_data.process_pool import Item, Result, ordered_map
 from outrigger_data.progress import Observer, Skip
-from outrigger_data.shards.index import NO_LABEL, Index
+from outrigger_data.shards.index import NO_LABEL, Index, MaskValue
 from outrigger_data.shards.staging import check_output, staged
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_index, write_shards
 
@@ -89,6 +89,7 @@ class Conversion:
     notes: list[str] = field(default_factory=list, init=False)
     facts: list[tuple[str, str]] = field(default_factory=list, init=False)
     skipped: Counter[str] = field(default_factory=Counter, init=False)
+    mask_values: list[MaskValue] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if (self.val_share is None) != (self.val_out is None):
@@ -227,7 +228,7 @@ class Conversion:
                 written.append((out, folder, shards))
             pixels = self._format_stored()
             indexes = [
-                Index(out, kind, list(classes), shards, pixels=pixels, is_8_bit=not pixels)
+                Index(out, kind, list(classes), shards, None, pixels, not pixels, self.mask_values)
                 for out, _, shards in written
             ]
             for index, (_, folder, _) in zip(indexes, written, strict=True):

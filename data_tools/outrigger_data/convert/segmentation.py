@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Unpack
 
@@ -32,11 +33,12 @@ from outrigger_data.convert.tiling import Tiling, cropped, tile_name, with_range
 from outrigger_data.errors import UserError, some
 from outrigger_data.escaping import printable
 from outrigger_data.images import decoding
-from outrigger_data.images.label_maps import COLOUR, format_value, parse_value
+from outrigger_data.images.label_maps import COLOUR, channels, format_value, parse_value
 from outrigger_data.images.robust_ranges import own_range
 from outrigger_data.images.source_images import Measured, Picture
 from outrigger_data.images.stored_masks import IGNORED, encode_classes
 from outrigger_data.limits import MOST_MASK_CLASSES
+from outrigger_data.shards.index import MaskValue
 from outrigger_data.shards.writer import Sample
 
 
@@ -65,6 +67,7 @@ def shard_segmentation(
             f"to {MOST_MASK_CLASSES:,}; check --ignore, and name with --classes a value that "
             "the files wrongly call nodata"
         )
+    job.mask_values = _mask_values(found, classes, named, ignored)
     numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
     pixels, scenes = Counter[str | None](), []
     for mask, names in zip(found.masks, named, strict=True):
@@ -101,13 +104,16 @@ def _void(found: Survey) -> Collection[int]:
     return usual_void(found.masks, found.names or {}, also_ignored="")
 
 
+def _go_by_colour(found: Survey) -> bool:
+    return not found.layout.class_of and found.layout.regions is None and indices_vary(found.masks)
+
+
 def _name_values(
     found: Survey, ignored: Collection[int], job: Conversion
 ) -> tuple[list[str], list[dict[int, str | None]]]:
     """Return the classes, and for each mask the class of each value, or None if it is ignored."""
     layout, names = found.layout, found.names or found.layout.names
-    by_colour = not layout.class_of and layout.regions is None and indices_vary(found.masks)
-    if by_colour:
+    if by_colour := _go_by_colour(found):
         job.facts.append(("palettes", "differ in order, so classes go by colour"))
 
     def name(mask: Mask, value: int) -> str | None:
@@ -135,6 +141,26 @@ def _name_values(
         return sorted(present, key=parse_value), named
     dropped = {name for value, name in names.items() if value in ignored} - present
     return [name for name in dict.fromkeys(names.values()) if name not in dropped], named
+
+
+def _mask_values(
+    found: Survey, classes: list[str], named: list[dict[int, str | None]], ignored: Collection[int]
+) -> list[MaskValue]:
+    """Return each class's most frequent value, or the listed one of a class that no mask has."""
+    by_colour, areas = _go_by_colour(found), Counter[tuple[str, int]]()
+    for mask, names in zip(found.masks, named, strict=True):
+        for value, name in names.items():
+            if name is not None:
+                areas[name, mask.colours[value] if by_colour else value] += mask.pixels[value]
+    values = dict(reversed([pair for pair, _ in areas.most_common()]))
+    are_colours = max(values.values(), default=0) >= COLOUR
+    for value, name in found.known_names.items():
+        if are_colours or value < COLOUR:
+            values.setdefault(name, value)
+    taken = {*values.values(), *ignored, *(value for _, value in areas)}
+    unused = (value for value in count() if value not in taken)  # a palette's, listed by colour
+    own = [values[name] if name in values else next(unused) for name in classes]
+    return [list(channels(value)) if are_colours else value for value in own]
 
 
 def _open(

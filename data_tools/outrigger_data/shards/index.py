@@ -25,6 +25,9 @@ INDEX = "index.json"
 IMAGES_PER_SAMPLE = {"images": 1, "pairs": 2}
 NO_LABEL = -1
 
+MaskValue = int | list[int]
+"""A class in the user's own masks: a number (a grey level or palette index), or `[r, g, b]`."""
+
 
 class Kind(NamedTuple):
     fields: tuple[str, ...]
@@ -106,6 +109,8 @@ class Index:
     """Of its measured images."""
     is_8_bit: bool = False
     """Whether it is known to have none."""
+    mask_values: list[MaskValue] | None = None
+    """For each of `classes`: all numbers, or all colours."""
 
     @property
     def samples(self) -> int:
@@ -119,6 +124,7 @@ class Index:
             "samples": self.samples,
             "classes": self.classes,
         }
+        content |= {"mask_values": self.mask_values} if self.mask_values else {}
         content |= {"scaling": self.scaling.to_dict()} if self.scaling else {}
         if self.pixels or self.is_8_bit:
             content["pixels"] = self.pixels and self.pixels.to_dict()
@@ -136,12 +142,10 @@ def read_index(folder: Path) -> Index:
             "make one with `outrigger shard folder IMAGES OUT`"
         )
     with parsing(file):
-        return Index(folder, *contents(parse_json(file.read_bytes(), file), file))
+        return Index(folder, **contents(parse_json(file.read_bytes(), file), file))
 
 
-def contents(
-    stored: dict[str, Any], file: object
-) -> tuple[str, list[str], list[Shard], Scaling | None, PixelFormat | None, bool]:
+def contents(stored: dict[str, Any], file: object) -> dict[str, Any]:
     """Return the fields of an `Index`, but for its folder, from its JSON."""
     check_header(stored, file, FORMAT, VERSION)
     if stored["kind"] not in KINDS or not stored["shards"]:
@@ -149,9 +153,27 @@ def contents(
     classes = stored["classes"]
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
         raise ValueError("its classes are not a list of names in quotes")
-    shards = [Shard.from_entry(entry) for entry in stored["shards"]]
-    scaling = Scaling.from_dict(stored["scaling"]) if "scaling" in stored else None
-    return stored["kind"], list(map(class_name, classes)), shards, scaling, *stored_pixels(stored)
+    pixels, is_8_bit = stored_pixels(stored)
+    return {
+        "kind": stored["kind"],
+        "classes": list(map(class_name, classes)),
+        "shards": [Shard.from_entry(entry) for entry in stored["shards"]],
+        "scaling": Scaling.from_dict(stored["scaling"]) if "scaling" in stored else None,
+        "pixels": pixels,
+        "is_8_bit": is_8_bit,
+        "mask_values": _mask_values(stored.get("mask_values"), len(classes)),
+    }
+
+
+def _mask_values(values: Any, classes: int) -> list[MaskValue] | None:
+    """They go by position, so they no longer hold once an edit has added or removed a class."""
+    if values is None or len(values) != classes:
+        return None
+    are_colours = all(type(value) is list and len(value) == 3 for value in values)
+    numbers = [level for value in values for level in value] if are_colours else values
+    if not isinstance(values, list) or any(type(number) is not int for number in numbers):
+        raise ValueError("its mask_values are neither all numbers nor all [red, green, blue]")
+    return values
 
 
 def stored_pixels(stored: dict[str, Any]) -> tuple[PixelFormat | None, bool]:

@@ -14,7 +14,7 @@ from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.pixel_format import PixelFormat, picked
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.shards.class_matching import class_key
-from outrigger_data.shards.index import Shard
+from outrigger_data.shards.index import MaskValue, Shard
 from outrigger_data.shards.tar_members import open_members
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
@@ -129,6 +129,8 @@ class ShardSet:
     """Of its measured images."""
     is_8_bit: bool = False
     """Whether its index says that it has none."""
+    mask_values: list[MaskValue] | None = None
+    """Each class's value in the user's own masks, if known: all numbers, or all colours."""
 
     @property
     def held_bands(self) -> tuple[int, ...] | None:
@@ -165,7 +167,19 @@ def union(sets: Sequence[ShardSet]) -> ShardSet:
     scaling = next((one.scaling for one in sets if one.scaling), None)
     pixels = next((one.pixels for one in sets if one.pixels), None)
     name, is_8_bit = describe([one.name for one in sets]), all(one.is_8_bit for one in sets)
-    return ShardSet(name, sets[0].kind, classes, tars, scaling, pixels, is_8_bit)
+    values = _mask_values(sets, classes)
+    return ShardSet(name, sets[0].kind, classes, tars, scaling, pixels, is_8_bit, values)
+
+
+def _mask_values(sets: Sequence[ShardSet], classes: list[str]) -> list[MaskValue] | None:
+    """A class has its first set's value. None unless one mask could tell all classes apart."""
+    known: dict[int, MaskValue] = {}
+    for one in sets:
+        if one.mask_values:
+            known = dict(zip(renumbering(one, classes), one.mask_values, strict=True)) | known
+    values = [known[number] for number in sorted(known)]
+    is_one_kind = len(set(map(type, values))) == 1
+    return values if is_one_kind and len(set(map(str, values))) == len(classes) else None
 
 
 Entry = tuple[str, int, int]

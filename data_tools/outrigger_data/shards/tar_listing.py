@@ -109,16 +109,14 @@ def _why_no_data(folder: File, unfinished: bool) -> str:
 
 def _own_set(folder: File, stored: dict[str, Any]) -> ShardSet:
     with index.parsing(folder.child(INDEX)):
-        kind, classes, shards, scaling, pixels, is_8_bit = index.contents(
-            stored, folder.child(INDEX)
-        )
-        tars = [Tar(s, folder.child(s.name), folder.child(s.offsets)) for s in shards]
+        about = index.contents(stored, folder.child(INDEX))
+        tars = [Tar(s, folder.child(s.name), folder.child(s.offsets)) for s in about.pop("shards")]
     if not isinstance(folder, Local):
         seekable = retried(tars[0].file, tars[0].file.stat).seekable
         tars = [
             replace(tar, seekable=seekable, key=key_of(str(tar.file), tar.shard)) for tar in tars
         ]
-    return ShardSet(str(folder), kind, classes, tars, scaling, pixels, is_8_bit)
+    return ShardSet(str(folder), tars=tars, **about)
 
 
 def _read(folder: File, stored: dict[str, Any], access: Access, anew: bool = False) -> Listing:
