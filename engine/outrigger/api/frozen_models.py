@@ -169,9 +169,7 @@ def segment(options: Any) -> dict[str, Any]:
     if lost := [name for name, seen in in_bank if not seen and scores.class_iou[name] is not None]:
         log.warning("no training cell has these classes, so they score 0: %s", some(lost))
     if sheet and scores.examples and collectives.rank() == 0:
-        width, height = (max(row[0].size[axis] for row in scores.examples) for axis in (0, 1))
-        titles = "image", "truth", "prediction"
-        preview.write_sheet(sheet, titles, scores.examples, (width, height), classes)
+        scores.write_sheet(sheet)
     return {
         "evaluation": "dense",
         "protocol": protocol,

@@ -51,7 +51,7 @@ class CentreCrop:
         if pixels.dtype != np.uint8:
             down, across = (y1 - y0) / height, (x1 - x0) / width
             box = Box(y0 + top * down, x0 + left * across, self.size * down, self.size * across)
-            return _resized(pixels, self.size, box)
+            return _resized(pixels, (self.size, self.size), box)
         photo = Image.fromarray(pixels)
         photo = photo.resize((width, height), Image.Resampling.BILINEAR, (x0, y0, x1, y1))
         return np.asarray(photo.crop((left, top, left + self.size, top + self.size)))
@@ -70,20 +70,25 @@ class RandomCrop:
 
 @dataclass(frozen=True)
 class WholeImage:
-    """The image squeezed into a square. Its mask comes with it."""
+    """The image squeezed into a square, or else to `size` × `width`. Its mask comes with it."""
 
     size: int
+    width: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size, self.width or self.size
 
     def __call__(self, image: bytes | np.ndarray, seed: int) -> np.ndarray:
         pixels, _ = Source(image).decode()
         if pixels.dtype != np.uint8:
-            return _resized(pixels, self.size)
+            return _resized(pixels, self.shape)
         photo = Image.fromarray(pixels)
-        return np.asarray(photo.resize((self.size, self.size), Image.Resampling.BILINEAR))
+        return np.asarray(photo.resize(self.shape[::-1], Image.Resampling.BILINEAR))
 
 
-def _resized(levels: np.ndarray, size: int, box: Box | None = None) -> np.ndarray:
-    crop = resample(levels, (size, size), box=box)
+def _resized(levels: np.ndarray, shape: tuple[int, int], box: Box | None = None) -> np.ndarray:
+    crop = resample(levels, shape, box=box)
     crop.clip(0, 255, out=crop)  # the weights add up to 1 only within rounding
     return crop.repeat(3, axis=2) if crop.shape[2] == 1 else crop
 
@@ -126,7 +131,9 @@ class CropReader:
             yield prefetched(joined, lambda crops: [crops.pixels], device)
 
     def _blank(self, rows: int, device: torch.device | str) -> Tensor:
-        return blank_view(self.data.pixels, rows, (self.crop.size, self.crop.size), device)
+        crop = self.crop
+        shape = crop.shape if isinstance(crop, WholeImage) else (crop.size, crop.size)
+        return blank_view(self.data.pixels, rows, shape, device)
 
     def _join(self, pieces: Iterable[Crops], device: torch.device) -> Crops:
         crops = Crops(self._blank(self.rows, device), [], {}, [])

@@ -94,7 +94,8 @@ def _with_width(views: Sequence[View], width: int) -> list[View]:
         )
     changed = []
     for view in views:
-        low, high = (ratio * (width / height) for ratio in view.crop_ratio)
+        wider = 1 if view._squeezes else width / height
+        low, high = (ratio * wider for ratio in view.crop_ratio)
         changed.append(replace(view, crop_ratio=(low, high), _width=width))
     return changed
 

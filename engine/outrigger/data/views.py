@@ -35,6 +35,7 @@ class View:
     _augment: tuple[Chosen, ...] = ()
     _width: int | None = None
     _object_share: float = 0
+    _squeezes: bool = False  # `crop_ratio` is then relative to the image's own width / height
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -111,6 +112,15 @@ def draw_box(view: View, height: int, width: int, chance: Callable[[], float]) -
         return anywhere(*largest(1, view.shape[1] / view.shape[0]))
     middle = math.sqrt(math.prod(view.crop_ratio))
     spread = view.crop_ratio[1] / middle
+    if view._squeezes:
+        share = _between(*view.crop_area, chance)
+        stretch = middle * spread ** _between(-1, 1, chance)
+        stretch = min(max(stretch, share), 1 / share)  # so that the box fits
+        rows, columns = (
+            max(1, round(side * math.sqrt(share * factor)))
+            for side, factor in ((height, 1 / stretch), (width, stretch))
+        )
+        return anywhere(rows, columns)
     # As torchvision: ten tries, then the largest central box with a permitted aspect.
     for _ in range(10):
         area = height * width * _between(*view.crop_area, chance)

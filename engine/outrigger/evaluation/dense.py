@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -13,8 +14,9 @@ from torch.nn import functional as F
 from outrigger.data.class_numbers import ClassNumbers
 from outrigger.data.dataset import Dataset
 from outrigger.data.decoding import Source
-from outrigger.data.preview import colour_classes, thumbnail
+from outrigger.data.preview import colour_classes, thumbnail, write_sheet
 from outrigger.data.rgb_pictures import rgb_picture
+from outrigger.evaluation.features import EncodedBatches
 from outrigger.evaluation.linear_classifiers import inverse_deviation
 from outrigger.evaluation.patch_features import Bank, PatchEncoder
 from outrigger.runtime.distributed import collectives
@@ -35,6 +37,9 @@ EXAMPLE_PIXELS = 320
 Classifier = Callable[[Tensor], Tensor]
 """From unit vectors, `(patches, width)`, to each class's score, `(patches, classes)`."""
 
+ToMask = Callable[[int, Tensor, tuple[int, int]], np.ndarray]
+"""From a sample's position, what it was encoded to and its mask's shape to its predicted mask."""
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -48,6 +53,11 @@ class Scores:
     @property
     def miou(self) -> float:
         return fmean(iou for iou in self.class_iou.values() if iou is not None)
+
+    def write_sheet(self, file: Path) -> None:
+        width, height = (max(row[0].size[axis] for row in self.examples) for axis in (0, 1))
+        titles = "image", "truth", "prediction"
+        write_sheet(file, titles, self.examples, (width, height), list(self.class_iou))
 
 
 def nearest_neighbours(bank: Bank) -> Classifier:
@@ -95,7 +105,6 @@ def linear_probe(bank: Bank) -> Classifier:
     return classify
 
 
-@torch.no_grad()
 def score(
     encoder: PatchEncoder,
     classify: Classifier,
@@ -103,17 +112,28 @@ def score(
     positions: Sequence[int],
     examples: int = 0,
 ) -> Scores:
-    """Score every pixel that is not ignored, at its mask's size. All ranks get the same answer."""
-    classes, drawn, shown = len(encoder.classes), set(positions[:examples]), []
-    counts = np.zeros((3, classes), np.int64)
-    batches, numbers = encoder.batches(data, positions), ClassNumbers(data, encoder.classes)
-    for crops, maps in batches.read(encoder.workers):
-        if not crops.positions:
-            continue
-        grids = classify(maps.flatten(0, 2)).unflatten(0, maps.shape[:3])
-        for position, mask, grid in zip(crops.positions, crops.masks, grids, strict=True):
+    def to_mask(_: int, patches: Tensor, shape: tuple[int, int]) -> np.ndarray:
+        grid = classify(patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
+        return upsampled_argmax(grid, *shape)
+
+    batches = encoder.batches(data, positions)
+    return score_masks(batches, to_mask, encoder.classes, encoder.workers, positions[:examples])
+
+
+@torch.no_grad()
+def score_masks(
+    batches: EncodedBatches, to_mask: ToMask, names: list[str], workers: int, drawn: Sequence[int]
+) -> Scores:
+    """Score every pixel that is not ignored, at its mask's size. All ranks get the same answer.
+
+    `drawn` are the positions of the examples.
+    """
+    classes, data, shown = len(names), batches.reader.data, []
+    counts, numbers = np.zeros((3, classes), np.int64), ClassNumbers(data, names)
+    for crops, encoded in batches.read(workers):
+        for position, mask, own in zip(crops.positions, crops.masks, encoded, strict=True):
             truth = numbers.mask(position, mask)
-            predicted = _upsampled_argmax(grid, *truth.shape)
+            predicted = to_mask(position, own, (truth.shape[0], truth.shape[1]))
             true, said = truth[truth != IGNORED], predicted[truth != IGNORED]
             counts += [np.bincount(x, minlength=classes) for x in (true[true == said], true, said)]
             if position in drawn:
@@ -125,7 +145,7 @@ def score(
     right, true, said = collectives.all_sum(torch.from_numpy(counts)).numpy()
     if not true.any():
         raise UserError(f"every pixel of {data} is ignored; shard it with another --ignore")
-    ious = zip(encoder.classes, right.tolist(), (true + said - right).tolist(), strict=True)
+    ious = zip(names, right.tolist(), (true + said - right).tolist(), strict=True)
     everyones = dict(one for part in collectives.all_gather_objects(shown) for one in part)
     return Scores(
         {name: 100 * both / either if either else None for name, both, either in ious},
@@ -135,7 +155,7 @@ def score(
     )
 
 
-def _upsampled_argmax(grid: Tensor, height: int, width: int) -> np.ndarray:
+def upsampled_argmax(grid: Tensor, height: int, width: int) -> np.ndarray:
     """From `(rows, columns, classes)` to the best class of each pixel, a few classes at a time."""
     best = grid.new_full((height, width), -torch.inf)
     classes = torch.zeros_like(best, dtype=torch.int32)

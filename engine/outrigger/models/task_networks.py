@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from outrigger.models.encoders import Encoder
 from outrigger.models.network import Network
+from outrigger.models.segmentation_head import SegmentationHead
 from outrigger.models.task_spec import TaskSpec
 
 
@@ -38,10 +39,22 @@ class Classifier(TaskNetwork):
         return self.head(self.backbone.pooled([pixels])).float()
 
 
+class Segmenter(TaskNetwork):
+    """A light head on the encoder's feature maps at several depths."""
+
+    def __init__(self, encoder: Encoder, task: TaskSpec) -> None:
+        super().__init__(encoder)
+        self.task, self.taps = task, self.backbone.taps(self.spec)
+        widths = [*(tap.width for tap in self.taps), self.backbone.map_width(self.spec)]
+        channels, classes = self.spec.channels, len(task.classes)
+        self.head = SegmentationHead(channels, widths, classes, task.head["width"])
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        return self.head(pixels, self.backbone.feature_maps(pixels, self.taps))
+
+
 def task_network(encoder: Encoder, task: TaskSpec) -> TaskNetwork:
     """Return the encoder with a new head."""
     if task.kind == "classification":
         return Classifier(encoder, task)
-    from outrigger.models.segmentation_head import Segmenter  # which subclasses TaskNetwork
-
     return Segmenter(encoder, task)
