@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -10,6 +11,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
+from multiprocessing.context import SpawnContext, SpawnProcess
+from types import ModuleType
 from typing import TypeVar
 
 from outrigger_data.errors import UserError
@@ -22,15 +25,32 @@ _TASK_SECONDS = 0.05
 _MOST_ITEMS = 64
 
 
+class _Worker(SpawnProcess):
+    _starting = threading.Lock()
+
+    def start(self) -> None:
+        """Hide the main module, or the worker would run a script that has no `__main__` guard."""
+        with self._starting:
+            main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            try:
+                super().start()
+            finally:
+                sys.modules["__main__"] = main
+
+
+class _Spawning(SpawnContext):
+    Process = _Worker
+
+
 def ordered_map(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
-    """Map in this process if `workers` is 0 or 1. `function` must be picklable otherwise."""
+    """Map in this process if `workers` is 0 or 1. Otherwise `function` must be importable."""
     if workers <= 1:
         yield from map(function, items)
         return
     # Spawned, not forked: the caller has threads by now, the progress bar's and torch's.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+    pool = ProcessPoolExecutor(workers, _Spawning(), _follow_parent)
     # Executor.map would take every item at once, and pile up results behind a slow disk.
     pending: deque[Future[tuple[list[Result], float]]] = deque()
     remaining, at_once = iter(items), 1

@@ -24,7 +24,7 @@ from outrigger_data.images.pixel_survey import FIRST_LOOK, IMAGES, sampled, surv
 from outrigger_data.images.source_images import Measured, Reading
 from outrigger_data.process_pool import Item, Result, ordered_map
 from outrigger_data.progress import Observer, Skip
-from outrigger_data.shards.index import NO_LABEL, Index, MaskValue
+from outrigger_data.shards.index import KINDS, NO_LABEL, Index, MaskValue
 from outrigger_data.shards.staging import check_output, staged
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_index, write_shards
 
@@ -147,9 +147,12 @@ class Conversion:
         classes: Sequence[str] = (),
     ) -> Summary:
         """Write a sample for each input, shuffled. Workers run only `read`."""
+        is_grouped = inputs.groups and len(set(inputs.groups)) < inputs.total
+        shared = inputs.groups if is_grouped and KINDS[kind].serves_as == "images" else None
 
         def samples(order: np.ndarray) -> Generator[Sample, None, None]:
-            return (sample for _, sample in self._prepared(read, inputs, order, "writing shards"))
+            for number, sample in self._prepared(read, inputs, order, "writing shards"):
+                yield replace(sample, group=int(shared[number])) if shared else sample
 
         self.preparation(inputs)  # a mistake in the flags shows before the search for copies
         groups = self._with_copies(inputs) if self.val_share else range(inputs.total)
@@ -171,9 +174,9 @@ class Conversion:
             for number, (tiles, none) in self._prepared(cut, inputs, order, "cutting tiles"):
                 empty += none
                 for tile in tiles:
-                    spool.append(tile)
-                    labels.append(NO_LABEL if tile.label is None else tile.label)
                     groups.append(inputs.groups[number] if inputs.groups else number)
+                    spool.append(replace(tile, group=groups[-1]))
+                    labels.append(NO_LABEL if tile.label is None else tile.label)
                     contents[groups[-1]] += digest(tile.images[0])
             if empty and not groups:
                 raise UserError(
@@ -212,6 +215,13 @@ class Conversion:
         if self.val_share is not None and total:
             own = np.full(total, NO_LABEL) if labels is None else np.asarray(labels)
             is_val = held_out(self.val_share, own, np.asarray(groups), self.seed)
+            if not is_val.any():
+                raise UserError(
+                    f"--val-share {self.val_share:g} of {len(set(groups)):,} images leaves none "
+                    "for validation, as each class keeps one for training, and an image's copies "
+                    "and tiles stay together; raise the share, or shard other images as the "
+                    "validation set"
+                )
             orders = [order[~is_val[order]], order[is_val[order]]]
             if rare := [classes[n] for n in np.setdiff1d(own, [*own[is_val], NO_LABEL])]:
                 self.notes.append(f"classes too small to have a validation image: {some(rare)}")

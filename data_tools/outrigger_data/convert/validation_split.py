@@ -7,7 +7,6 @@ from contextlib import suppress
 import numpy as np
 
 from outrigger_data.convert.image_files import Probe, open_file, read_file
-from outrigger_data.errors import UserError
 from outrigger_data.images import decoding
 from outrigger_data.images.pixel_format import PixelChoices
 from outrigger_data.images.rasters import check_size
@@ -60,10 +59,4 @@ def held_out(share: float, labels: np.ndarray, groups: np.ndarray, seed: int) ->
             number = min(int(owed), count - 1)
             chosen[order[start : start + number]] = True
             taken += number
-    if not taken:
-        raise UserError(
-            f"--val-share {share:g} of {len(first):,} images leaves none for validation, as each "
-            "class keeps one for training, and an image's copies and tiles stay together; raise "
-            "the share, or shard other images as the validation set"
-        )
     return chosen[group_of]

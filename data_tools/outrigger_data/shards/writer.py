@@ -31,6 +31,8 @@ class Sample:
     """The original path or row."""
     remarks: tuple[str, ...] = ()
     """What was done to it, for the summary. They are not stored."""
+    group: int | None = None
+    """A number that the samples of one scene, volume or patient share."""
 
 
 _Numbered = tuple[int, Sample]
@@ -91,7 +93,8 @@ def _write_shard(
         with tarfile.open(fileobj=file, mode="w") as tar:
             for position, sample in samples:
                 images = _image_fields(sample, kind)
-                fields = {**images, "json": json.dumps({"source": sample.source}).encode()}
+                group = {} if sample.group is None else {"group": sample.group}
+                fields = {**images, "json": json.dumps({"source": sample.source, **group}).encode()}
                 if sample.label is not None:
                     fields["cls"] = str(sample.label).encode()
                 offsets, end = _lay_out(fields, tar.offset)

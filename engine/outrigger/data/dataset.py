@@ -75,7 +75,12 @@ class Dataset:
         apart: list = [sources]
         if repeats and not isinstance(sources, ShardSet):
             apart = [[source] for source in sources]
-        self.parts = [open_sets(part, self.access, self._ranks, reread) for part in apart]
+        self.pixels: PixelFormat | None = None
+        self.is_settled = False
+        self._hold([open_sets(part, self.access, self._ranks, reread) for part in apart], repeats)
+
+    def _hold(self, parts: list[list[ShardSet]], repeats: Sequence[float] | None) -> None:
+        self.parts = parts
         self.sets = [one for part in self.parts for one in part]
         self.repeats = [
             Repeat(sum(len(one.tars) for one in part), times)
@@ -106,8 +111,6 @@ class Dataset:
         """Whether every rank can read in any order without fetching whole shards again."""
         self.steps_ahead = 0
         """How far ahead of a lane to fetch."""
-        self.pixels: PixelFormat | None = None
-        self.is_settled = False
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -123,6 +126,23 @@ class Dataset:
         settled = copy.copy(self)
         settled.pixels, settled.is_settled = pixels, True
         return settled
+
+    def split(self, share: float) -> tuple["Dataset", "Dataset"]:
+        """Return a training part, and about `share` of each class for validation. A collective.
+
+        Copies, a scene's tiles and a patient's slices stay on one side. No seed changes it.
+        """
+        from outrigger_data.convert.stored_split import split_sets  # imports the converters
+
+        kept, held_out = split_sets(self.sets, share, self.access, self._ranks)
+        remaining = iter(kept)
+        parts = [[next(remaining) for _ in part] for part in self.parts]
+        if lost := [part[0].name for part in parts if not any(one.samples for one in part)]:
+            raise UserError(f"all of {lost[0]} would be held out for validation; give --val-data")
+        train, val = copy.copy(self), copy.copy(self)
+        train._hold(parts, [repeat.times for repeat in self.repeats])
+        val._hold([held_out], None)
+        return train, val
 
     def order(self, batch: int, seed: int) -> Order:
         return Order(self.shard_sizes, batch, seed, self.repeats)
