@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from outrigger.api.evaluating import embed, evaluate
     from outrigger.api.models import export, load
     from outrigger.api.sharding import Shards, shard
-    from outrigger.api.training import Run, train
+    from outrigger.api.training import Run, finetune, train
 else:
     # Python binds a subpackage's name when it is first imported. That must not hide the function.
     importlib.import_module("outrigger.export")
@@ -26,6 +26,7 @@ __all__ = [
     "embed",
     "evaluate",
     "export",
+    "finetune",
     "load",
     "main",
     "shard",
@@ -36,7 +37,7 @@ _HOMES = {
     "evaluating": ("embed", "evaluate"),
     "models": ("export", "load"),
     "sharding": ("Shards", "shard"),
-    "training": ("Run", "train"),
+    "training": ("Run", "finetune", "train"),
 }
 
 

@@ -11,6 +11,7 @@ import outrigger
 STARTS = {
     "shard": "(source, out, *, kind='folder', ",
     "train": "(*, data=..., output_dir=..., pretrained=..., ",
+    "finetune": "(model=..., *, data=..., output_dir=..., ",
     "load": "(model, *, device='cpu', ",
     "evaluate": "(model, train_data, val_data, *, kind='knn', ",
     "embed": "(model, data, output=None, *, overwrite=False, ",

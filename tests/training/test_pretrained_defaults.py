@@ -9,6 +9,7 @@ import pytest
 import timm
 import torch
 
+from outrigger.methods.catalogue import FINETUNING
 from outrigger.methods.registry import METHODS
 from outrigger.methods.schedules import Length
 from outrigger.training.adapting import with_chosen_defaults, with_fitted_warmup
@@ -53,7 +54,7 @@ def test_without_a_method_the_weights_and_the_flags_choose_it(weights):
 
 
 @pytest.mark.parametrize("kind", ["vit", "cnn"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in FINETUNING])
 @pytest.mark.parametrize("batch", [16, 256, 4096])
 def test_every_method_adapts_gently_at_any_batch(weights, method, kind, batch):
     values = {"method": method, "pretrained": weights[kind], "batch_size": batch, "iters": 30}
@@ -131,7 +132,10 @@ def train_as_released(values):
     """With the published defaults whatever the weights, as 3b8853f did."""
     from outrigger.training import run
 
-    former = {"with_chosen_defaults": with_implied_arch, "with_fitted_warmup": lambda one, _: one}
+    former = {
+        "with_chosen_defaults": lambda one, checkpoint, _: with_implied_arch(one, checkpoint),
+        "with_fitted_warmup": lambda one, _: one,
+    }
     with mock.patch.multiple(run, **former):
         train(values)
 

@@ -25,6 +25,7 @@ SHARED = (
     "optimizer lr weight_decay clip_grad effective_batch"
 )
 MOCO = "moco_dim moco_mlp_dim moco_m moco_m_cos moco_t"
+FINETUNING = f"{SHARED} scale_lr decay_norm_bias frozen val_share warmup_ratio momentum"
 # What each method's first checkpoints recorded. A new method adds a line, and no line ever changes.
 FIRST_SETTINGS = {
     "mocov3": f"{SHARED} {MOCO} warmup_epochs momentum",
@@ -38,6 +39,7 @@ FIRST_SETTINGS = {
     "patch_embed_lr_scale momentum",
     "distill": f"{SHARED} scale_lr decay_norm_bias patch_loss patch_weight pooled_weight "
     "warmup_ratio momentum",
+    "classification": f"{FINETUNING} label_smoothing class_balance",
 }
 
 

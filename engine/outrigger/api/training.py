@@ -1,7 +1,8 @@
-"""`outrigger.train`, and the run that it returns."""
+"""`outrigger.train` and `outrigger.finetune`, and the run that they return."""
 
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from outrigger import plugin_loading
+from outrigger.api.models import ModelOptions
 from outrigger.api.python_functions import documented_by
 from outrigger.api.ranks import on_ranks
 from outrigger.checkpoint.records import read_records
-from outrigger.methods.catalogue import method_settings
+from outrigger.methods.catalogue import FINETUNING, method_settings
 from outrigger.runtime.distributed import environment
 from outrigger.runtime.launch import launcher
 from outrigger.runtime.launch.imports import importing
@@ -47,7 +49,7 @@ class Run:
 
     @property
     def scores(self) -> list[dict[str, Any]]:
-        """The lines of `knn.jsonl`, if the run had `val_data`."""
+        """The lines of `knn.jsonl`, if the run was scored on validation data."""
         return list(read_records(Path(self, run_folder.KNN)))
 
     @property
@@ -115,24 +117,65 @@ def train(
     """
     usual = {name: value for name, value in locals().items() if name in USUAL}
     recipe |= {name: value for name, value in usual.items() if value is not DEFAULT}
-    own = checked(TrainOptions, {"config": config, "ranks": ranks, "plugin": plugin}, str)
-    file, ranks = own.config, own.ranks
-    plugin_loading.load([f"{plugin_loading.FLAG}={one}" for one in own.plugin])
-    if recipe.get("version") == VERSION:  # as in `Run.config`
-        del recipe["version"]
-    values = {k: _plain(v) for k, v in by_field_name(recipe, "outrigger.train").items()}
-    if isinstance(values.get("pretrained"), bool):
-        values["pretrained"] = "timm" if values["pretrained"] else "none"
-    settings = resolve(values, file)
-    if file and "output_dir" not in values:
-        run_folder.check_not_moved(file, settings.output_dir)
-    check_before_start(settings, ranks)
-    on_ranks(partial(_resolve_and_train, values, file), ranks, settings.device, settings.timeout)
-    return Run(settings.output_dir)
+    return _start("train", recipe, {"config": config, "ranks": ranks, "plugin": plugin})
 
 
 USUAL = [name for name in inspect.signature(train).parameters if name in Settings.model_fields]
 """What most runs need. The command's help opens with these too."""
+
+
+@documented_by(lambda: _fields() | {"model": ModelOptions.model_fields["model"]})
+def finetune(
+    model: Name = DEFAULT,
+    *,
+    data: Names = DEFAULT,
+    output_dir: AnyPath = DEFAULT,
+    val_data: Names | None = DEFAULT,
+    frozen: bool = DEFAULT,
+    batch_size: int = DEFAULT,
+    epochs: int | None = DEFAULT,
+    iters: int | None = DEFAULT,
+    cropsize: int = DEFAULT,
+    lr: float = DEFAULT,
+    ds_config: Name = DEFAULT,
+    resume: Name | None = DEFAULT,
+    config: AnyPath | None = None,
+    ranks: int | None = None,
+    plugin: Names = (),
+    **recipe: Any,
+) -> Run:
+    """Train a classifier or a segmenter, as the data has labels or masks, from an encoder.
+
+        run = outrigger.finetune("runs/a", data="labelled", output_dir="runs/b")
+
+    `run.scores` has the validation `top1` or `miou`, and as a model the run means its best
+    checkpoint. Any other flag of `outrigger finetune --help` is a keyword too, with underscores.
+    """
+    usual = {name: value for name, value in locals().items() if name in (*USUAL, "frozen")}
+    usual["pretrained"] = model
+    recipe |= {name: value for name, value in usual.items() if value is not DEFAULT}
+    own = {"config": config, "ranks": ranks, "plugin": plugin}
+    return _start("finetune", recipe, own, FINETUNING)
+
+
+def _start(
+    function: str, recipe: dict[str, Any], options: dict[str, Any], among: Sequence[str] = ()
+) -> Run:
+    own = checked(TrainOptions, options, str)
+    file, ranks = own.config, own.ranks
+    plugin_loading.load([f"{plugin_loading.FLAG}={one}" for one in own.plugin])
+    if recipe.get("version") == VERSION:  # as in `Run.config`
+        del recipe["version"]
+    values = {k: _plain(v) for k, v in by_field_name(recipe, f"outrigger.{function}").items()}
+    if isinstance(values.get("pretrained"), bool):
+        values["pretrained"] = "timm" if values["pretrained"] else "none"
+    settings = resolve(values, file, among)
+    if file and "output_dir" not in values:
+        run_folder.check_not_moved(file, settings.output_dir)
+    check_before_start(settings, ranks)
+    work = partial(_resolve_and_train, values, file, among)
+    on_ranks(work, ranks, settings.device, settings.timeout)
+    return Run(settings.output_dir)
 
 
 def check_before_start(settings: Settings, ranks: int | None) -> int:
@@ -155,9 +198,9 @@ def train_as_rank(settings: Settings) -> None:
     run.train(settings)
 
 
-def _resolve_and_train(values: dict[str, Any], config: Path | None) -> None:
+def _resolve_and_train(values: dict[str, Any], config: Path | None, among: Sequence[str]) -> None:
     """The values travel, and not the settings, whose class may be a plug-in's."""
-    train_as_rank(resolve(values, config))
+    train_as_rank(resolve(values, config, among))
 
 
 def _plain(value: Any) -> Any:

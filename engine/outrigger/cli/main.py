@@ -27,6 +27,7 @@ COMMANDS = {
     "index": "index tars that another tool wrote, unchanged",
     "inspect": "count, verify and preview a sharded data set",
     "train": "pretrain on this machine",
+    "finetune": "train a classifier or a segmenter from an encoder and labelled images",
     "tune": "find the fastest DeepSpeed config that fits a memory budget",
     "compare": "show the settings, scores and curves of several runs",
     "eval": "score an encoder by kNN, a linear probe or semantic segmentation",

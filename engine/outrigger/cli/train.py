@@ -1,5 +1,7 @@
 """`outrigger train`: starts this machine's ranks or, under a launcher, is one of them."""
 
+from collections.abc import Sequence
+
 from outrigger.api.training import TrainOptions, check_before_start, train_as_rank
 from outrigger.cli.flags import add_flag, part_of
 from outrigger.cli.parser import Parser
@@ -28,10 +30,15 @@ def main(argv: list[str]) -> int:
         usage="outrigger train --data DATA... --output-dir DIR [FLAGS]",
         description=DESCRIPTION,
     )
+    return run_command("train", parser, argv)
+
+
+def run_command(name: str, parser: Parser, argv: list[str], among: Sequence[str] = ()) -> int:
+    """`among` are the methods that the command is for, if not all."""
     add_flag(parser, "ranks", TrainOptions.model_fields["ranks"])
     try:
-        add_settings(parser, argv)
-        settings, given = parse_settings(parser, argv)
+        add_settings(parser, argv, among)
+        settings, given = parse_settings(parser, argv, among)
         own = checked(TrainOptions, part_of(given, TrainOptions), flag)
         if own.config and "output_dir" not in given:
             check_not_moved(own.config, settings.output_dir)
@@ -43,7 +50,7 @@ def main(argv: list[str]) -> int:
 
         return job.run_rank(lambda: None, mistake=str(mistake))
     if not environment.is_rank(own.ranks):  # this process never imports torch, if it has no GPU
-        return launcher.launch(["-m", "outrigger", "train", *argv], ranks)
+        return launcher.launch(["-m", "outrigger", name, *argv], ranks)
     with importing():
         from outrigger.runtime.launch import job
 

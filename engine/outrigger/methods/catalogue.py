@@ -10,7 +10,9 @@ from outrigger.settings.definitions import Settings
 
 DEFAULT_METHOD = "mocov3"
 CHOSEN_BY_WEIGHTS = DEFAULT_METHOD, "dinov2"
-BUILT_IN = ("mocov3", "semcl", "seed", "dinov2", "distill")
+FINETUNING: tuple[str, ...] = ("classification", "segmentation")
+"""The data chooses among these."""
+BUILT_IN = ("mocov3", "semcl", "seed", "dinov2", "distill", "classification", "segmentation")
 """The folders beside this file. Each has a `settings.py` and a `method.py`."""
 
 T = TypeVar("T")
@@ -38,7 +40,7 @@ def method_settings() -> dict[str, type[Settings]]:
     return built_in("settings", Settings)
 
 
-def open_methods(names: Iterable[str]) -> dict[str, type[Settings]]:
-    """Return the methods that pretrained weights may choose, of those that have these settings."""
-    kinds = {name: method_settings()[name] for name in CHOSEN_BY_WEIGHTS}
+def open_methods(names: Iterable[str], among: Iterable[str]) -> dict[str, type[Settings]]:
+    """Return those of the methods `among` that have all of these settings."""
+    kinds = {name: method_settings()[name] for name in among}
     return {name: kind for name, kind in kinds.items() if set(names) <= kind.model_fields.keys()}

@@ -20,7 +20,7 @@ class TaskNetwork(Network):
         return self.logits(self.normalised(views[0]))
 
     def logits(self, pixels: Tensor) -> Tensor:
-        """From normalised `(rows, C, H, W)` to fp32 `(rows, classes)` or `(rows, classes, H, W)`."""
+        """From normalised `(rows, C, H, W)` to fp32 `(rows, classes)`, or that for each pixel."""
         raise NotImplementedError
 
 

@@ -1,5 +1,6 @@
 """The run's length, its batch, and the optimizer."""
 
+import math
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import model_validator
@@ -14,6 +15,20 @@ OPTIMIZER_DEFAULTS = {
     "sgd": {"lr": 0.03, "weight_decay": 1e-4},
 }
 """They replace a method's own values when it runs with another optimizer than its own."""
+
+USUAL_BATCH, LARGEST_SCALED_BATCH = 64, 256
+PEAK_LR = {"sgd": 5e-4, "lars": 0.03}
+"""From pretrained weights, at the usual batch. AdamW's depends on the method."""
+
+
+def batch_growth(batch: int) -> float:
+    """A chosen learning rate follows the root of the effective batch, up to a limit."""
+    return math.sqrt(min(batch, LARGEST_SCALED_BATCH) / USUAL_BATCH)
+
+
+def rounded(value: float) -> float:
+    """To two digits, as a chosen default is."""
+    return float(f"{value:.2g}")
 
 
 class AdaptingLr(NamedTuple):

@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from outrigger.checkpoint.format import Checkpoint
-from outrigger.methods.catalogue import DEFAULT_METHOD, open_methods
+from outrigger.data.dataset import Dataset
+from outrigger.data.segmentation_survey import survey_segmentation
+from outrigger.methods.catalogue import CHOSEN_BY_WEIGHTS, DEFAULT_METHOD, FINETUNING, open_methods
 from outrigger.methods.schedules import Length
 from outrigger.models.architectures import outline
 from outrigger.models.blocks import block_numbers
@@ -21,24 +23,28 @@ from outrigger.models.encoders import REFUSALS, encoder_from_spec
 from outrigger.models.pretrained import checkpoint_layouts
 from outrigger.models.pretrained.sources import Weights, find_weights
 from outrigger.models.vit import is_vit
+from outrigger.runtime.distributed import collectives
 from outrigger.runtime.zero.config.file_defaults import stated_optimizer
 from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.definitions import Settings
+from outrigger.settings.fields import flag
+from outrigger.settings.finetuning import FinetuneSettings, TaskFacts
+from outrigger.settings.optimizer import PEAK_LR, batch_growth, rounded
 from outrigger.training.implied_architecture import with_implied_arch
+from outrigger.training.training_data import labelled_part
 from outrigger_data.errors import UserError
 
 CHOSEN = "chosen_defaults"
 """Their key in a checkpoint's identity."""
 
-USUAL_BATCH, LARGEST_SCALED_BATCH = 64, 256
-"""The learning rate is given for the first, and follows the batch's root up to the second."""
-PEAK_LR = {"sgd": 5e-4, "lars": 0.03}
-"""AdamW's depends on the method."""
 LAYER_DECAY, USUAL_BLOCKS = 0.6, 12
 """A deeper encoder gets a milder one, which leaves its stem the same share."""
 WARMUP_SHARE = 0.1
 HEAD_STEPS, HEAD_SHARES = 100, (0.05, 0.25)
 """New heads learn alone for so many steps, but within these shares of the run."""
+
+UNKNOWN_SAMPLES = 10_000
+"""What the tuner, which chooses without the data, takes a labelled set to have."""
 
 HEAD_SHAPES = {
     "moco_mlp_dim": ("predictor.0.weight", 0),
@@ -51,37 +57,33 @@ HEAD_SHAPES = {
 """The tensor and the axis that show each setting in trained heads."""
 
 
-def with_chosen_defaults(settings: Settings, checkpoint: Checkpoint | None = None) -> Settings:
+def with_chosen_defaults(
+    settings: Settings, checkpoint: Checkpoint | None = None, data: Dataset | None = None
+) -> Settings:
     """Fill in what no flag, recipe or DeepSpeed file gave, the architecture included."""
-    takers = {} if settings.was_given("method") else open_methods(settings._given)
+    among = FINETUNING if isinstance(settings, FinetuneSettings) else CHOSEN_BY_WEIGHTS
+    takers = {} if settings.was_given("method") else open_methods(settings._given, among)
     if checkpoint:
         chosen = checkpoint.manifest["identity"].get(CHOSEN, {})
         kind = takers.get(chosen.get("method"), type(settings))
         settings = settings.with_defaults(chosen, kind)
         source = settings.pretrained or checkpoint.manifest["settings"]["pretrained"]
         return with_implied_arch(settings.model_copy(update={"pretrained": source}), checkpoint)
+    if isinstance(settings, FinetuneSettings):
+        return _for_finetuning(settings, takers, data)
     if settings.starting_weights is None:
         return settings
 
     settings = with_implied_arch(settings)
-    with torch.device("meta"), torch.random.fork_rng(devices=[]):
-        is_named = settings.pretrained not in (None, "timm")
-        weights = find_weights(str(settings.pretrained)) if is_named else None
-    settings = settings.model_copy()
-    settings._trained_on = weights.spec.trained_on if weights and weights.spec else None
-    spec = EncoderSpec(settings.arch, settings.cropsize, model_args=settings._model_args)
-    try:
-        encoder = outline(spec)
-    except REFUSALS:  # its constructor reads values, or else this says what is wrong
-        encoder = encoder_from_spec(spec).module
+    weights = _named_weights(settings)
+    settings, encoder = _with_outline(settings, weights)
     chosen = {}
     if takers:
         suited = _method_for(weights, is_vit(encoder) and not settings.cropwidth)
         chosen["method"] = suited if suited in takers else next(iter(takers))
         settings = settings.with_defaults(chosen, takers[chosen["method"]])
     if settings.adapting:
-        has_statistics = any(isinstance(layer, _BatchNorm) for layer in encoder.modules())
-        if has_statistics:
+        if has_statistics := _has_batch_norm(encoder):
             chosen["freeze_bn"] = True
         elif "layer_decay" not in settings.defaults:
             chosen |= _layer_decay(encoder, settings.arch)
@@ -92,10 +94,64 @@ def with_chosen_defaults(settings: Settings, checkpoint: Checkpoint | None = Non
     return settings.with_defaults(chosen)
 
 
+def _for_finetuning(
+    settings: FinetuneSettings, takers: dict[str, type[Settings]], data: Dataset | None
+) -> Settings:
+    """The data chooses the method, the weights the crop size, and both the rest."""
+    chosen: dict[str, Any] = {}
+    if takers and data:
+        chosen["method"] = method = "segmentation" if data.has_masks else "classification"
+        if method not in takers:
+            other = next(name for name in settings._given if not open_methods([name], [method]))
+            raise UserError(f"{data} is for {method}, which has no {flag(other)}; leave that out")
+    if (weights := _named_weights(settings)) and (spec := weights.spec):
+        chosen |= {"cropsize": spec.cropsize, "output_stride": spec.output_stride}
+    sized = settings.with_defaults(chosen, takers.get(chosen.get("method", "")))
+    fitted, encoder = _with_outline(with_implied_arch(sized), weights)
+    assert isinstance(fitted, FinetuneSettings)
+    facts = TaskFacts(
+        len(labelled_part(data, "--data")[0]) if data else UNKNOWN_SAMPLES,
+        collectives.world_size() if data else 1,
+        _has_batch_norm(encoder),
+        _count_blocks(encoder, fitted.arch),
+        survey_segmentation(data) if data and data.has_masks else {},
+    )
+    return fitted.with_defaults(chosen | fitted.fitted_to(facts))
+
+
+def _named_weights(settings: Settings) -> Weights | None:
+    if settings.starting_weights in (None, "timm"):
+        return None
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return find_weights(str(settings.pretrained))
+
+
+def _with_outline(settings: Settings, weights: Weights | None) -> tuple[Settings, nn.Module]:
+    """Return the settings with how the weights saw their data, and the encoder without values."""
+    settings = settings.model_copy()
+    settings._trained_on = weights.spec.trained_on if weights and weights.spec else None
+    spec = EncoderSpec(settings.arch, settings.cropsize, model_args=settings._model_args)
+    try:
+        return settings, outline(spec)
+    except REFUSALS:  # its constructor reads values, or else this says what is wrong
+        return settings, encoder_from_spec(spec).module
+
+
+def _has_batch_norm(encoder: nn.Module) -> bool:
+    return any(isinstance(layer, _BatchNorm) for layer in encoder.modules())
+
+
+def _count_blocks(encoder: nn.Module, arch: str) -> int:
+    try:
+        return block_numbers(encoder, arch, "--layer-decay")[1]
+    except UserError:
+        return 0
+
+
 def with_fitted_warmup(settings: Settings, length: Length) -> Settings:
     """Fit those phases of a new run that nobody gave, and that are not shares, to its length."""
     fitted: dict[str, Any] = {}
-    warmup, share = getattr(settings, "warmup_epochs", 0), _rounded(WARMUP_SHARE * length.epochs)
+    warmup, share = getattr(settings, "warmup_epochs", 0), rounded(WARMUP_SHARE * length.epochs)
     longest = share if settings.starting_weights else length.epochs
     if warmup >= longest and not settings.was_given("warmup_epochs"):
         fitted["warmup_epochs"] = share
@@ -116,11 +172,9 @@ def _method_for(weights: Weights | None, is_plain_vit: bool) -> str:
 
 def _layer_decay(encoder: nn.Module, arch: str) -> dict[str, float]:
     """The early blocks of a transformer are the soonest ruined."""
-    try:
-        blocks = block_numbers(encoder, arch, "--layer-decay")[1]
-    except UserError:
+    if not (blocks := _count_blocks(encoder, arch)):
         return {}
-    return {"layer_decay": _rounded(LAYER_DECAY ** min(1, (USUAL_BLOCKS + 1) / (blocks + 1)))}
+    return {"layer_decay": rounded(LAYER_DECAY ** min(1, (USUAL_BLOCKS + 1) / (blocks + 1)))}
 
 
 def _head_settings(weights: Weights | None, settings: Settings) -> dict[str, Any]:
@@ -150,18 +204,14 @@ def _optimizer_settings(
     if optimizer == "adamw" and "weight_decay" not in in_file:
         values["weight_decay"] = 0.04
     rates, adapted = adapted.adapting_lr, adapted.model_copy(update={"lr": 1.0})
-    growth = math.sqrt(min(adapted.effective_batch, LARGEST_SCALED_BATCH) / USUAL_BATCH)
+    growth = batch_growth(adapted.effective_batch)
     usual = rates.with_batch_norm if has_statistics else rates.without_batch_norm
     if not has_lr:  # it is given before its scaling by the batch, as the flag is
-        values["lr"] = _rounded(growth * PEAK_LR.get(optimizer, usual) / adapted.scaled_lr)
+        values["lr"] = rounded(growth * PEAK_LR.get(optimizer, usual) / adapted.scaled_lr)
     if optimizer == "adamw" and not has_heads:
         peak = max(values.get("lr", plain.lr) * adapted.scaled_lr, growth * usual)
-        if (scale := _rounded(growth * rates.new_heads / peak)) > 1.1:
+        if (scale := rounded(growth * rates.new_heads / peak)) > 1.1:
             values["head_lr_scale"] = scale
     if rates.new_heads > usual and not has_heads:
         values["freeze_encoder_steps"] = HEAD_STEPS
     return values
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.2g}")

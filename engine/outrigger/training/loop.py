@@ -16,6 +16,7 @@ from outrigger.runtime.distributed.stop_requests import (
 )
 from outrigger.training.checkpoint_saving import Saver
 from outrigger.training.monitoring.encoder_watch import EncoderWatch
+from outrigger.training.monitoring.head_monitor import HeadMonitor
 from outrigger.training.monitoring.profiling import profiling
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.step_metrics import StepRecord, record_step
@@ -31,7 +32,7 @@ def run_steps(
     batches: Iterator[Batch],
     reporter: Reporter,
     saver: Saver,
-    watch: EncoderWatch | None = None,
+    watch: EncoderWatch | HeadMonitor | None = None,
 ) -> StepRecord:
     """Take `steps`, which count from 0, and return the record of the last one that was taken."""
     settings = trainer.method.settings

@@ -1,11 +1,17 @@
 """Recipes: from a YAML file and flags to checked settings, and back to `config.yaml`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from outrigger.methods.catalogue import DEFAULT_METHOD, method_settings, open_methods
+from outrigger.methods.catalogue import (
+    CHOSEN_BY_WEIGHTS,
+    DEFAULT_METHOD,
+    method_settings,
+    open_methods,
+)
 from outrigger.runtime.zero.config.file_defaults import defaults_from
 from outrigger.runtime.zero.config.reading import read_config
 from outrigger.settings.checking import in_words, suggestion
@@ -23,12 +29,17 @@ VERSION = 1
 NOT_SAVED = {"resume", "stop_after", "allow_change"}
 
 
-def resolve(flags: dict[str, Any], recipe: Path | None = None) -> Settings:
-    """Flags win over the recipe, that over the DeepSpeed file, and that over the method."""
+def resolve(
+    flags: dict[str, Any], recipe: Path | None = None, among: Sequence[str] = ()
+) -> Settings:
+    """Flags win over the recipe, that over the DeepSpeed file, and that over the method.
+
+    `among` are the methods that the command is for, if not all.
+    """
     from_recipe = read_recipe(recipe) if recipe else {}
-    settings = _checked(flags, from_recipe, recipe, {})
+    settings = _checked(flags, from_recipe, recipe, {}, among)
     if from_file := defaults_from(read_config(settings.ds_config), settings):
-        return _checked(flags, from_recipe, recipe, from_file)
+        return _checked(flags, from_recipe, recipe, from_file, among)
     return settings
 
 
@@ -37,12 +48,22 @@ def _checked(
     from_recipe: dict[str, Any],
     recipe: Path | None,
     from_file: dict[str, Any],
+    among: Sequence[str],
 ) -> Settings:
     values, method = overridden(from_recipe, flags) | from_file, DEFAULT_METHOD
     if "method" in values:
         method = values["method"] = str(values["method"]).lower()
+        if among and method not in among:
+            raise UserError(f"--method {method} is not {' or '.join(among)}; use `outrigger train`")
+    elif among:  # until the data has been read
+        method = next(iter(open_methods(values, among)), among[0])
     elif values.get("pretrained") not in (None, "none"):  # until the weights have been read
-        method = next(iter(open_methods(values)), method)
+        method = next(iter(open_methods(values, CHOSEN_BY_WEIGHTS)), method)
+    if among and not values.get("pretrained"):
+        raise UserError(
+            "MODEL is required, before the flags: a run, an export, a weight file, a timm or hub "
+            "name, or `none` for random weights"
+        )
     if method not in method_settings():
         raise UserError(
             f"--method {method} is not one of {', '.join(method_settings())}, or of a --plugin"

@@ -14,6 +14,7 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.view_settings import with_settings
 from outrigger.data.views import View
 from outrigger.methods.base import Method, networks
+from outrigger.methods.finetuning import FinetuneMethod
 from outrigger.methods.schedules import Length
 from outrigger.models.encoders import REFUSALS, first_line, trying_out
 from outrigger.runtime.distributed import collectives, logs, watchdog
@@ -27,9 +28,11 @@ from outrigger.training.adapting import CHOSEN, with_chosen_defaults, with_fitte
 from outrigger.training.auto_precision import without_overflow
 from outrigger.training.changes import record_changes
 from outrigger.training.checkpoint_saving import Saver
+from outrigger.training.head_fitting import fit_new_head
 from outrigger.training.loop import run_steps
 from outrigger.training.monitoring.curves import draw_curves
 from outrigger.training.monitoring.encoder_watch import EncoderWatch
+from outrigger.training.monitoring.head_monitor import HeadMonitor
 from outrigger.training.monitoring.log_files import dispensable
 from outrigger.training.monitoring.reporting import Reporter
 from outrigger.training.monitoring.run_summary import summarise
@@ -42,7 +45,12 @@ from outrigger.training.plugin_changes import (
 )
 from outrigger.training.starting_networks import build_method, load_weights
 from outrigger.training.trainer import Trainer
-from outrigger.training.training_data import fit_to_data, make_loader, open_data
+from outrigger.training.training_data import (
+    fit_to_data,
+    make_loader,
+    open_data,
+    split_for_validation,
+)
 from outrigger_data.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -57,7 +65,8 @@ def train(settings: Settings) -> None:
         stack.enter_context(reading_together(collectives.all_gather_objects))
         checkpoint = _enter_folder(settings, stack)
 
-        settings = with_chosen_defaults(settings, checkpoint)
+        settings = with_chosen_defaults(settings, checkpoint, data)
+        data, held_out = split_for_validation(settings, data)
         placement = place(settings, collectives.world_size(), device)
         rank_consistency.check_placement(placement)
         order = data.order(settings.effective_batch, settings.seed)
@@ -89,10 +98,8 @@ def train(settings: Settings) -> None:
         batches = stack.enter_context(starting) if placement.stage < 3 else None
         start = load_weights(method, checkpoint, data)
         placement = without_overflow(method, placement, data)
-        watch = EncoderWatch(method, data, length)
-        if knn := watch.knn:
-            facts = {"fingerprint": knn.fingerprint, "kNN": knn.describe()}
-            rank_consistency.check_same("--val-data", facts)
+        watch = _watch(method, data, held_out, length)
+        start += "" if checkpoint else fit_new_head(method, data)
         trainer = Trainer(method, placement, length)
         stack.enter_context(closing(trainer.engine))
         if checkpoint:
@@ -115,7 +122,23 @@ def train(settings: Settings) -> None:
         summarise(trainer, data, start, watch)
         with Reporter(trainer, steps) as reporter:
             last = run_steps(trainer, steps, batches, reporter, saver, watch)
+        if last.step == total and not last.stop:
+            watch.report_result(trainer.engine)
         _conclude(trainer, last)
+
+
+def _watch(
+    method: Method[Any], data: Dataset, held_out: Dataset | None, length: Length
+) -> EncoderWatch | HeadMonitor:
+    watch = (
+        HeadMonitor(method, data, held_out, length)
+        if isinstance(method, FinetuneMethod)
+        else EncoderWatch(method, data, length)
+    )
+    if watch.fingerprint:
+        facts = {"fingerprint": watch.fingerprint} | watch.describe()
+        rank_consistency.check_same("--val-data", facts)
+    return watch
 
 
 def _identify(
@@ -153,6 +176,9 @@ def _conclude(trainer: Trainer, last: StepRecord) -> None:
     if last.step < trainer.length.steps:
         why = f", because {EXPLANATIONS[last.stop]}" if last.stop else ""
         log.info("paused after step %d%s; `--resume auto` continues the run", last.step, why)
+    elif trainer.method.student.task:
+        command = shlex.join(["outrigger", "predict", str(folder), "IMAGES", "--output", "OUT"])
+        log.info("finished; `%s` applies the model", command)
     else:
         command = shlex.join(["outrigger", "export", str(folder), "OUT"])
         log.info("finished; `%s` writes the encoder", command)

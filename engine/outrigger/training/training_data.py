@@ -11,12 +11,14 @@ from outrigger.data.loader import Loader
 from outrigger.data.pixel_formats import for_training
 from outrigger.data.scaled_shards import check_scaled_as, scaled_sets
 from outrigger.data.view_settings import with_settings
+from outrigger.evaluation.labels import read_labels
 from outrigger.methods.base import Method
 from outrigger.methods.registry import METHODS
 from outrigger.models.pretrained.sources import find_weights
 from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.datasets import open_on_ranks
 from outrigger.settings.definitions import Settings
+from outrigger.settings.finetuning import FinetuneSettings
 from outrigger.settings.method_bases import FrozenTeacherSettings
 from outrigger_data.errors import UserError
 from outrigger_data.images.pixel_format import PixelFormat
@@ -50,12 +52,42 @@ def open_data(settings: Settings) -> Dataset:
     return data
 
 
+def labelled_part(data: Dataset, flag: str) -> tuple[Dataset, list[int]]:
+    """Return the images that have a label, and each class's count. A set with masks stays whole."""
+    if data.has_masks:
+        return data, []
+    classes, labels = read_labels(data)
+    if not classes or not len(positions := (labels >= 0).nonzero()[:, 0]):
+        raise UserError(
+            f"{flag} {data} has neither labels nor masks; give a folder with a subfolder for each "
+            "class, or one with images/ beside masks/"
+        )
+    counts = labels[positions].bincount(minlength=len(classes)).tolist()
+    return data if len(positions) == len(data) else data.subset(positions.numpy()), counts
+
+
+def split_for_validation(settings: Settings, data: Dataset) -> tuple[Dataset, Dataset | None]:
+    """Return what a run trains on, and what a fine-tuning run holds out. A collective."""
+    if not isinstance(settings, FinetuneSettings):
+        return data, None
+    data, counts = labelled_part(data, "--data")
+    if sum(map(bool, counts)) == 1:
+        raise UserError(
+            f"--data {data} has images of only one class; give the folder whose subfolders are "
+            "the classes"
+        )
+    return data.split(settings.val_share) if settings.val_share else (data, None)
+
+
 def fit_to_data(
     settings: Settings, data: Dataset, checkpoint: Checkpoint | None = None
 ) -> tuple[Settings, Dataset]:
     """Settle the run's pixel format and classes, and return both with them. A collective."""
     settings = settings.model_copy()
     settings._class_names = _class_names(settings, data)
+    if isinstance(settings, FinetuneSettings):
+        settings._class_counts = labelled_part(data, "--data")[1]
+        settings._mask_values = union(data.sets).mask_values
     if not checkpoint:
         pixels = _new_pixel_format(settings, data)
     elif PIXEL_FORMAT in (identity := checkpoint.manifest["identity"]):
@@ -85,8 +117,12 @@ def _class_names(settings: Settings, data: Dataset) -> list[str]:
     """Raises if the method is supervised and cannot learn from this data."""
     if not (supervision := METHODS[settings.method].supervision):
         return []
+    # Fine-tuning draws only the images that have a label.
+    needs_all = not isinstance(settings, FinetuneSettings)
     for one in data.sets:
-        if not one.classes or (one.kind == "segmentation") != (supervision == "masks"):
+        if (needs_all and not one.classes) or (one.kind == "segmentation") != (
+            supervision == "masks"
+        ):
             raise UserError(
                 f"--method {settings.method} learns from {supervision}, and {one.name} has none; "
                 f"make a set that has with {SHARD_COMMANDS[supervision]}"

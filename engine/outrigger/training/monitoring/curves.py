@@ -23,8 +23,8 @@ _MARK = "Outrigger comparison"
 Series = dict[str, list[tuple[int, float]]]
 
 PANELS = {
-    "top1": "kNN top-1 (%)",
-    "miou": "dense kNN mIoU (%)",
+    "top1": "validation top-1 (%)",
+    "miou": "validation mIoU (%)",
     "spread": "spread of the embeddings",
     "dimensions": "directions that the embeddings use",
     "grad_norm": "gradient norm",

@@ -1,7 +1,7 @@
 """A plain copy of an encoder to score during a run, so that ZeRO and BatchNorm never notice."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -17,11 +17,12 @@ class NoRoom(Exception):
 
 
 class EncoderCopy:
-    """Its parameters take memory only while it is in use."""
+    """It has no heads but a task's. Its parameters take memory only while it is in use."""
 
     def __init__(self, student: Network, precision: str) -> None:
         """Call this before DeepSpeed takes the student apart."""
-        heads = {id(head): torch.nn.Identity() for head in list(student.children())[1:]}
+        unscored = [] if student.task else list(student.children())[1:]
+        heads = {id(head): torch.nn.Identity() for head in unscored}
         blanks = {id(p): torch.nn.Parameter(_blank(p)) for p in student.parameters()}
         self.network = copy.deepcopy(student, heads | blanks).requires_grad_(False).eval()
         on_cpu = collectives.device().type == "cpu"  # where mixed precision is seldom faster
@@ -29,12 +30,12 @@ class EncoderCopy:
         self._release()
 
     @contextmanager
-    def holding(self, engine: Engine, teacher: Network | None = None) -> Iterator[Network]:
-        """Give the copy with the student's weights, or with the EMA `teacher`'s. A collective."""
+    def holding(self, source: Engine | Mapping[str, torch.Tensor]) -> Iterator[Network]:
+        """Give the copy with the engine's weights, or with rank 0's state dict. A collective."""
         try:
             self._allocate()
             with torch.no_grad():
-                self._fill(engine, teacher)
+                self._fill(source)
                 yield self.network
         finally:
             self._release()
@@ -49,16 +50,17 @@ class EncoderCopy:
         if not all(collectives.all_gather_objects(fits)):
             raise NoRoom
 
-    def _fill(self, engine: Engine, teacher: Network | None) -> None:
+    def _fill(self, source: Engine | Mapping[str, torch.Tensor]) -> None:
         own = self.network.state_dict()
-        whole = teacher.state_dict() if teacher else engine.untrained()
+        whole = source.untrained() if isinstance(source, Engine) else source
         untrained = {name: tensor for name, tensor in whole.items() if name in own}
         for name, tensor in untrained.items():
             own[name].copy_(tensor)
         # Where BatchNorm is per rank, rank 0's statistics are the ones that a checkpoint holds.
         collectives.copy_from_first_rank(own[name] for name in untrained)
-        if trained := [name for name in own if name not in untrained]:
-            for names, weights in engine.weights(trained):
+        trained = [name for name in own if name not in untrained]
+        if trained and isinstance(source, Engine):
+            for names, weights in source.weights(trained):
                 torch._foreach_copy_([own[name] for name in names], weights)
 
     def _release(self) -> None:

@@ -40,6 +40,7 @@ class EncoderWatch:
         self.settings, self.last = method.settings, length.steps
         self.result = method.teacher if method.teacher_is_result else None
         self.knn = KnnMonitor(method, data, length) if self.settings.val_data else None
+        self.fingerprint = self.knn.fingerprint if self.knn else ""
         self.views = None
         if self.settings.starting_weights:
             views = ViewMatching(data, self.settings.cropsize)
@@ -91,7 +92,8 @@ class EncoderWatch:
                 with self.copy.holding(engine) as student:
                     scored[VIEWS] = self.views.score(student.features, rows), self.views.images
             if self.knn and self._knn_is_due(step):
-                with self.copy.holding(engine, self.result) as result:
+                source = self.result.state_dict() if self.result else engine
+                with self.copy.holding(source) as result:
                     metric, score = self.knn.metric, self.knn.score(result, rows)
                 scored[metric] = score, len(self.knn.queries[1])
         except NoRoom:
@@ -108,6 +110,9 @@ class EncoderWatch:
             start = self._state["start"].get(metric)
             best = Best(step, metric, scored[metric][0], self.knn.fingerprint, start)
         return best
+
+    def report_result(self, engine: Engine) -> None:
+        """The verdict at the last step has said it."""
 
     def _judge(self, step: int, scored: dict[str, tuple[float, int]], collapse: str | None) -> None:
         state = self._state

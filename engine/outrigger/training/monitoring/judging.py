@@ -9,6 +9,8 @@ Verdict = Literal["better", "no harm seen", "worse", "relearnt", "collapsed"]
 
 VIEWS = "view_matching"
 NAMES = {"top1": "kNN top-1", "miou": "dense kNN mIoU", VIEWS: "view matching"}
+HEAD_NAMES = {"top1": "validation top-1", "miou": "validation mIoU"}
+"""In a fine-tuning run, where the head itself is scored."""
 
 STANDARD_ERRORS = 3
 LEAST_CHANGE = 2.0

@@ -39,7 +39,7 @@ class KnnMonitor:
         short = max(SHORTEST_GAP, math.ceil(length.steps / SCORES_IN_A_SHORT_RUN))
         self.every = self.settings.eval_every or min(epochs * length.steps_per_epoch, short)
 
-        val = open_on_ranks(self.settings.val_data, self.settings.access)
+        val = open_on_ranks(self.settings.val_data, self.settings.access.for_split("val"))
         val.check_cache(1, MOST_ROWS)
         trained_on = data.pixels or union(data.sets).scaling
         # A run from before pixel formats keeps its scores comparable, on data that it could read.
@@ -59,12 +59,12 @@ class KnnMonitor:
             if obstacle:
                 raise UserError(f"it {obstacle}")
             (match_mask_classes if val.has_masks else match_classes)(data, val)
-            self.neighbours = data, _subset(len(data), most_neighbours)
-            self.queries = val, _subset(len(val), most_queries)
+            self.neighbours = data, spread_over(len(data), most_neighbours)
+            self.queries = val, spread_over(len(val), most_queries)
             self.source = "the training data"
         except UserError as reason:  # pretraining data usually has no labels
             log.debug("the kNN score cannot use the training data: %s", reason)
-            chosen = _subset(len(val), most_neighbours + most_queries, in_order=False)
+            chosen = spread_over(len(val), most_neighbours + most_queries, in_order=False)
             count = min(len(chosen) // 2, most_queries)
             self.neighbours = val, sorted(chosen[count:])
             self.queries = val, sorted(chosen[:count])
@@ -111,7 +111,7 @@ class KnnMonitor:
         return dense.score(encoder, dense.nearest_neighbours(bank), *self.queries).miou
 
 
-def _subset(size: int, limit: int, in_order: bool = True) -> list[int]:
+def spread_over(size: int, limit: int, in_order: bool = True) -> list[int]:
     """Return up to `limit` positions from all over a set, the same in every run."""
     count = min(size, limit)
     chosen = np.arange(count) * size // count

@@ -17,7 +17,7 @@ from outrigger.runtime.distributed import collectives
 from outrigger.runtime.distributed.logs import console
 from outrigger.runtime.distributed.peak_memory import peak_memory
 from outrigger.training.monitoring.collapse import CollapseWatch
-from outrigger.training.monitoring.judging import NAMES, VIEWS
+from outrigger.training.monitoring.judging import HEAD_NAMES, NAMES, VIEWS
 from outrigger.training.monitoring.log_files import LogFile
 from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.monitoring.stragglers import StragglerWatch
@@ -70,8 +70,11 @@ class Reporter(ExitStack):
             self.knn.write_record(record)
         for tracker in self.trackers:
             tracker.add(record)
-        self.board.add_scalars(step, {f"eval/{'knn_' * (metric != VIEWS)}{metric}": score})
-        log.info("step %d  %s %.1f%%", step, NAMES[metric], score)
+        task = self.method.student.task
+        self.board.add_scalars(
+            step, {f"eval/{'knn_' * (metric != VIEWS and not task)}{metric}": score}
+        )
+        log.info("step %d  %s %.1f%%", step, (HEAD_NAMES if task else NAMES)[metric], score)
 
     def report_views(self, views: list[torch.Tensor]) -> None:
         if self.writes:

@@ -13,6 +13,7 @@ from outrigger.settings.definitions import Settings, crop_in_words
 from outrigger.settings.fields import flag
 from outrigger.settings.optimizer import OPTIMIZER_DEFAULTS
 from outrigger.training.monitoring.encoder_watch import EncoderWatch
+from outrigger.training.monitoring.head_monitor import HeadMonitor
 from outrigger.training.trainer import Trainer
 from outrigger_data.errors import some
 from outrigger_data.shards.shard_sets import union
@@ -23,7 +24,9 @@ NORMS = {False: "per rank", "host": "within each host", "job": "over all ranks"}
 COMPILED = "by block, in a first step that may take minutes; --no-compile starts at once"
 
 
-def summarise(trainer: Trainer, data: Dataset, start: str, watch: EncoderWatch) -> None:
+def summarise(
+    trainer: Trainer, data: Dataset, start: str, watch: EncoderWatch | HeadMonitor
+) -> None:
     if collectives.rank() != 0:
         return
     settings, layout, length = trainer.method.settings, trainer.layout, trainer.length
@@ -37,7 +40,8 @@ def summarise(trainer: Trainer, data: Dataset, start: str, watch: EncoderWatch) 
         **({"frozen": some(frozen)} if frozen else {}),
         "start": start,
         **({"chosen": _describe_chosen(settings)} if settings.chosen_defaults else {}),
-        "data": f"{len(data):,} {data.kind}; shards: {len(data.shard_sizes):,}",
+        "data": f"{len(data):,} {data.kind}; shards: {len(data.shard_sizes):,}"
+        + f", from {data}" * any(tar.origin for tar in data.tars),
         **({"mix": _describe_mix(data)} if data.repeats or len(data.sets) > 1 else {}),
         **({"pixels": str(pixels)} if (pixels := data.pixels or union(data.sets).scaling) else {}),
         "batch": f"{layout.effective} = {layout.per_rank} a rank × {layout.ranks} "
