@@ -20,6 +20,9 @@ class Skip(Exception):
 class Observer:
     """Receives a conversion's progress and skipped inputs. This one shows nothing."""
 
+    is_visible = False
+    """Whether it shows the progress."""
+
     def track(self, items: Iterable[Item], total: int | None, stage: str) -> Iterable[Item]:
         return items
 

@@ -40,6 +40,7 @@ class TerminalObserver(Observer):
 
     def __init__(self) -> None:
         self._console = plain_console(stderr=True)
+        self.is_visible = self._console.is_terminal
         self._progress = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -54,6 +55,7 @@ class TerminalObserver(Observer):
     def __enter__(self) -> "TerminalObserver":
         if self._console.is_terminal:
             self._progress.start()
+            self._console.show_cursor()  # or a signal that ends the process would leave it hidden
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -15,6 +15,10 @@ from outrigger_data.shards.index import NO_LABEL
 _UNLABELLED = re.compile(r"(?i)_?(unlabell?ed|unsup(ervised)?)")
 
 
+class UnclearClasses(UserError):
+    """Two levels of folders could be the classes."""
+
+
 def read_class_folders(
     paths: Sequence[str], has_splits: bool, level: int | None, job: Conversion
 ) -> tuple[list[str], Sequence[int]]:
@@ -55,7 +59,7 @@ def _class_folders(levels: dict[str, list[tuple[int, str]]], has_splits: bool) -
     if len(recurring) > 1 and 2 * len(recurring) >= len(parents):
         outer = sorted(parents[recurring[0]])
         one, other = (some([name for _, name in x], most=3) for x in (outer, recurring))
-        raise UserError(
+        raise UnclearClasses(
             f"cannot tell which folders are the classes; pass --label-level {outer[0][0]} for "
             f"{one}, --label-level {recurring[0][0]} for {other}, or --no-labels"
         )

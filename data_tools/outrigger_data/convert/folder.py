@@ -30,6 +30,8 @@ from outrigger_data.progress import Skip
 from outrigger_data.shards.index import NO_LABEL
 
 MOST_LISTED = 100
+_RUN_FILES = {"config.yaml", "train.log"}
+"""By these a run folder is known, whose plots are no data."""
 
 
 def shard_folder(
@@ -188,6 +190,8 @@ def find_images(root: Path, job: Conversion, others: Counter[str] | None = None)
             entries = sorted(os.scandir(root / prefix), key=lambda entry: entry.name)
         except OSError as error:
             job.skip(Skip(prefix or str(root), "unreadable folder", str(error.strerror)))
+            return
+        if prefix and _RUN_FILES.issubset(entry.name for entry in entries):
             return
         for entry in entries:
             path = prefix + entry.name

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -249,6 +249,23 @@ def find_layout(
         )
     missing = " or ".join(need for need in known[name][0].needs if not (source / need).exists())
     raise UserError(f"{source} has no {missing}; check the path and --layout")
+
+
+def layouts_among(source: Path, folders: Collection[str]) -> list[tuple[str, str]]:
+    """Return the root and the name of each layout that `find_layout` could choose.
+
+    `folders` are those below `source` that hold images. A root is a prefix of their paths.
+    """
+    names = [folder.split("/") for folder in folders]
+    known = {"/".join(own[:depth]) for own in names for depth in range(1, len(own) + 1)}
+    roots = ["", *sorted(f"{folder}/" for folder in known if folder.count("/") < 2)]
+    forms = _forms(None, aug=False, instances=False)
+    return [
+        (root, name)
+        for root in roots
+        for name, own in forms.items()
+        if any(root + form.needs[-1] in known and _fits(source / root, form) for form in own)
+    ]
 
 
 def _fits(folder: Path, layout: Layout) -> bool:

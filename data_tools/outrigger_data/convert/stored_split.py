@@ -41,7 +41,7 @@ def split_sets(
 
     def split() -> tuple[list[ShardSet], list[ShardSet]]:
         is_val = _held_out(sets, np.concatenate(groups), share, access)
-        return _keeping(sets, ~is_val, access), _keeping(sets, is_val, access)
+        return keeping(sets, ~is_val, access), keeping(sets, is_val, access)
 
     return group.each(split, "ranks that have split the data")
 
@@ -75,7 +75,7 @@ def _held_out(
     return is_val
 
 
-def _keeping(sets: Sequence[ShardSet], kept: np.ndarray, access: Access) -> list[ShardSet]:
+def keeping(sets: Sequence[ShardSet], kept: np.ndarray, access: Access) -> list[ShardSet]:
     """`kept` has a flag for each sample. A set stays even if it is empty, to keep its classes."""
     ends = np.cumsum([shard.samples for one in sets for shard in one.shards])
     flags = iter(np.split(kept, ends))

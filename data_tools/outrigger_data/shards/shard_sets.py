@@ -5,7 +5,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from outrigger_data.shards.index import MaskValue, Shard
 from outrigger_data.shards.tar_members import open_members
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
+from outrigger_data.storage.cached_folders import Lease
 from outrigger_data.storage.data_patterns import describe
 from outrigger_data.storage.retrying import read_all, retried
 from outrigger_data.storage.stores import File, Local, Missing
@@ -50,6 +51,8 @@ class Tar:
     """Its name in the cache. Empty for a tar that is read where it lies."""
     prefix: str = ""
     """Makes its samples' keys unique in the data set."""
+    origin: str = ""
+    """The user's folder of images, if it was sharded from one into the cache."""
 
     @property
     def size(self) -> int:
@@ -131,6 +134,8 @@ class ShardSet:
     """Whether its index says that it has none."""
     mask_values: list[MaskValue] | None = None
     """Each class's value in the user's own masks, if known: all numbers, or all colours."""
+    lease: Lease | None = field(default=None, compare=False)
+    """Keeps the shards of a folder of images in the cache."""
 
     @property
     def held_bands(self) -> tuple[int, ...] | None:
@@ -183,7 +188,12 @@ def _mask_values(sets: Sequence[ShardSet], classes: list[str]) -> list[MaskValue
 
 
 Entry = tuple[str, int, int]
-"""A shard's name, samples and checksum."""
+"""A shard's name, samples and checksum. One made of a folder of images is named `FOLDER/`."""
+
+
+def entry_of(tar: Tar) -> Entry:
+    name = f"{tar.origin}/" if tar.origin else tar.file.name
+    return name, tar.shard.samples, tar.shard.offsets_crc32
 
 
 def difference(before: Sequence[Entry], now: Sequence[Entry]) -> str:
@@ -194,6 +204,14 @@ def difference(before: Sequence[Entry], now: Sequence[Entry]) -> str:
         return {name: None for name, samples, checksum in these if (samples, checksum) not in known}
 
     old, new = lacking(before, now), lacking(now, before)
+    kept = {entry[0] for entry in before} & {entry[0] for entry in now}
+    if folders := [name[:-1] for name in new | old if name.endswith("/") and name in kept]:
+        counts = [sum(entry[1] for entry in entries) for entries in (before, now)]
+        return (
+            f"the folder {some(folders)} has changed, so that the data had {counts[0]:,} samples "
+            f"and now has {counts[1]:,}{', not all the same' * (counts[0] == counts[1])}; put its "
+            "files back as they were"
+        )
     groups = {
         "changed": [name for name in old if name in new],
         "gone": [name for name in old if name not in new],

@@ -46,6 +46,20 @@ class Listing:
         return self.pixels if any(tar.shard.offsets_crc32 in known for tar in tars) else None
 
 
+@dataclass(frozen=True)
+class ImageFolder:
+    """A local folder with no index and no tars, which has to be sharded."""
+
+    folder: Local
+
+    @property
+    def name(self) -> str:
+        return str(self.folder)
+
+
+Found = ShardSet | Listing | ImageFolder
+
+
 def list_tars(files: list[File], access: Access) -> Listing:
     indexed: dict[File, Tar] = {}
     formats = set()
@@ -60,17 +74,20 @@ def list_tars(files: list[File], access: Access) -> Listing:
     return Listing(describe(files), files, access.image_key, indexed, pixels)
 
 
-def list_folder(folder: File, access: Access, anew: bool = False) -> ShardSet | Listing:
+def list_folder(folder: File, access: Access, anew: bool = False) -> Found:
     """With `anew`, a tar that is gone from an indexed folder is no longer part of it."""
     stored = _stored_index(folder)
     if stored.get("format") == index.FORMAT:
         return _own_set(folder, stored)
     if stored.get("format") == FORMAT:
         return _read(folder, stored, access, anew)
-    unfinished = isinstance(folder, Local) and Path(folder.address, STAGING).exists()
-    if unfinished or not (files := tars_in(folder)):
-        raise UserError(_why_no_data(folder, unfinished))
-    return Listing(str(folder), files, access.image_key)
+    if isinstance(folder, Local) and Path(folder.address, STAGING).exists():
+        raise UserError(f"{folder} is not a finished data set; run `outrigger shard` again")
+    if files := tars_in(folder):
+        return Listing(str(folder), files, access.image_key)
+    if isinstance(folder, Local):
+        return ImageFolder(folder)
+    raise UserError(_why_no_data(folder))
 
 
 def _stored_index(folder: File) -> dict[str, Any]:
@@ -85,22 +102,23 @@ def _stored_index(folder: File) -> dict[str, Any]:
     return stored if isinstance(stored, dict) else {}
 
 
-def _why_no_data(folder: File, unfinished: bool) -> str:
-    if unfinished:
-        return f"{folder} is not a finished data set; run `outrigger shard` again"
+def check_no_deeper_tars(folder: Path, larger_than: int) -> None:
+    """Raise if the tars in its subfolders outweigh its images, which may then be previews."""
+    tars = [*sorted(folder.glob("*/*.tar*")), *sorted(folder.glob("*/*/*.tar*"))]
+    if tars and sum(tar.stat().st_size for tar in tars if tar.exists()) >= larger_than:
+        one, every = map(shlex.quote, (str(tars[0].parent), f"{folder}/**/*.tar*"))
+        raise UserError(
+            f"{folder} has tars only in its subfolders; name those that you mean, such "
+            f"as {one}, or all of them with {every}"
+        )
+
+
+def _why_no_data(folder: File) -> str:
     if isinstance(folder, Http):
         return (
             f"{folder} has no {INDEX}, and HTTP cannot list files; name the tars, as in "
             "'.../shard-{0000..0099}.tar'"
         )
-    if isinstance(folder, Local):
-        for pattern in ("*/*.tar*", "*/*/*.tar*"):
-            if deeper := min(Path(folder.address).glob(pattern), default=None):
-                one, every = map(shlex.quote, (str(deeper.parent), f"{folder}/**/*.tar*"))
-                return (
-                    f"{folder} has tars only in its subfolders; name those that you mean, such "
-                    f"as {one}, or all of them with {every}"
-                )
     return (
         f"{folder} has no {INDEX} and no tars, so it is not a finished data set; "
         "make one with `outrigger shard folder IMAGES OUT`"

@@ -38,20 +38,26 @@ class RankGroup:
     """That this rank may use."""
     neighbours: int = 1
     """The ranks on this machine, this one included."""
+    first_neighbour: int = 0
+    """The lowest of those ranks."""
 
-    def each(self, work: Callable[[], Result], stage: str) -> Result:
+    def each(self, work: Callable[[], Result], stage: str | None) -> Result:
         """Return this rank's own result, once every rank has one. A collective."""
         results: list[Result] = []
         self.map(lambda _: results.append(work()), range(self.size), stage)
         return results[0]
 
     def map(
-        self, work: Callable[[Item], Result], items: Sequence[Item], stage: str, heavy: bool = False
+        self,
+        work: Callable[[Item], Result],
+        items: Sequence[Item],
+        stage: str | None,
+        heavy: bool = False,
     ) -> list[Result]:
         """Return all results on every rank, or raise the same error on all. A collective.
 
         Item n goes to rank n modulo the size, and to a process if it is `heavy`. The ranks meet
-        every round, however long an item takes.
+        every round, however long an item takes. Without a `stage`, no progress is logged.
         """
         numbers, stop = range(self.rank, len(items), self.size), threading.Event()
         finished: deque[tuple[int, Result]] = deque()
@@ -85,7 +91,7 @@ class RankGroup:
                     if problem:
                         raise UserError(problem)
                     results.update(theirs)
-                if time.monotonic() > reported + PROGRESS_SECONDS:
+                if stage and time.monotonic() > reported + PROGRESS_SECONDS:
                     log.info("%s: %s of %s", stage, f"{len(results):,}", f"{len(items):,}")
                     reported = time.monotonic()
         finally:

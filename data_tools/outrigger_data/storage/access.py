@@ -1,10 +1,11 @@
-"""Options for reading shards: the image key, the cache and its folders, and the retry time-out."""
+"""Options for opening DATA: the image key, the cache, the retry time-out, and reading folders."""
 
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal, Self
 
 from outrigger_data.durable_files import write_whole
 from outrigger_data.errors import UserError
@@ -18,6 +19,13 @@ class Access:
     cache_size: int | None = None
     patience: float = 120
     """For how many seconds a remote file that gives nothing is tried again."""
+    pixel_flags: tuple[tuple[str, Any], ...] = ()
+    """`--bands` and its like, by name, with which a folder of images is sharded."""
+    split: Literal["val", "all"] | None = None
+    """What to take of a folder of images that has splits. None is `train`."""
+
+    def for_split(self, split: Literal["val", "all"]) -> Self:
+        return replace(self, split=split)
 
     @cached_property
     def cache(self) -> Cache:

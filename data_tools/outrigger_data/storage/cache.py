@@ -2,7 +2,8 @@
 
 A copy is written as `KEY.part`, whose lock also keeps a second process from fetching it. The file
 `usage` counts the bytes, and its lock guards every growth and eviction. A copy's access time is
-its last use, and its modification time is when it was fetched.
+its last use, and its modification time is when it was fetched. The shards of folders of images lie
+in `folders/`, and share the capacity and the order of eviction.
 """
 
 import errno
@@ -11,6 +12,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outrigger_data.errors import UserError
+from outrigger_data.storage import cached_folders
 from outrigger_data.storage.stores import CHUNK
 
 LOW_WATER = 0.9
@@ -52,6 +55,10 @@ class Cache:
             ) from None
         return cls(folder, min(capacity, room) if capacity else room // 2)
 
+    @property
+    def folders(self) -> Path:
+        return self.folder / "folders"
+
     def has(self, key: str, since: float = 0) -> bool:
         try:
             return (self.folder / key).stat().st_mtime >= since
@@ -71,6 +78,23 @@ class Cache:
     def discard(self, key: str) -> None:
         with self._usage() as usage:
             _recount(usage, _count(usage) - _remove(self.folder / key))
+
+    def discard_folder(self, folder: Path) -> None:
+        """It stays if a job holds it."""
+        if cached_folders.remove_if_unused(folder):
+            self.recount()
+
+    def recount(self) -> None:
+        with self._usage() as usage:
+            _recount(usage, self._evict(sys.maxsize))
+
+    def admit(self, added: int) -> bool:
+        """Count bytes that a folder has gained, and return whether eviction made room for them."""
+        with self._usage() as usage:
+            if (used := _count(usage) + added) > self.capacity:
+                used = self._evict(int(LOW_WATER * self.capacity))
+            _recount(usage, used)
+        return used <= self.capacity
 
     @contextmanager
     def writing(self, key: str, patience: float) -> Iterator["Copy"]:
@@ -97,8 +121,8 @@ class Cache:
                 _recount(usage, used)
                 if used + new - old > self.capacity:
                     raise NoRoom(
-                        f"the cache {self.folder} is full of downloads that are under way; "
-                        "raise --cache-size"
+                        f"the cache {self.folder} is full of downloads that are under way, "
+                        "or of shards that are in use; raise --cache-size"
                     )
             _recount(usage, used + new - old)  # first: a kill may overcount, which eviction mends
             os.ftruncate(descriptor, new)
@@ -110,10 +134,19 @@ class Cache:
             if _OURS.fullmatch(entry.name):
                 with suppress(FileNotFoundError):
                     found.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.path))
+        folders = {str(folder): folder for folder in cached_folders.listed(self.folders)}
+        for path, folder in folders.items():
+            with suppress(FileNotFoundError):
+                found.append(
+                    (cached_folders.last_use(folder), cached_folders.size_of(folder), path)
+                )
         used = sum(size for _, size, _ in found)
         for _, size, path in sorted(found):
             if used <= target:
                 break
+            if path in folders:
+                used -= size if cached_folders.remove_if_unused(folders[path]) else 0
+                continue
             with suppress(FileNotFoundError, BlockingIOError), Path(path).open("r+b") as file:
                 if size and path.endswith(".part"):
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # is its writer alive?

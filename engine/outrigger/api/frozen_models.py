@@ -97,7 +97,7 @@ def classify(options: Any) -> dict[str, Any]:
     train = open_data(
         options.train_data, options.access, options.batch_size, shuffled=protocol == "seed"
     )
-    val = open_data(options.val_data, options.access, options.batch_size)
+    val = open_data(options.val_data, options.access.for_split("val"), options.batch_size)
     classes = match_classes(train, val)
     warn_of_overlap(train, val)
     sharers = collectives.world_size() if protocol == "seed" else 1
@@ -156,7 +156,7 @@ def segment(options: Any) -> dict[str, Any]:
     if sheet:
         preview.check_file(sheet)
     train = open_data(options.train_data, options.access, options.batch_size)
-    val = open_data(options.val_data, options.access, options.batch_size)
+    val = open_data(options.val_data, options.access.for_split("val"), options.batch_size)
     classes = match_mask_classes(train, val)
     warn_of_overlap(train, val)
     frozen, (train, val), about = load_frozen(options, options.batch_size, None, train, val)
@@ -193,7 +193,7 @@ def embed(options: Any, file: Path) -> dict[str, int]:
     from outrigger.evaluation.labels import check_single_images
 
     check_output(file, options.overwrite)
-    data = open_data(options.data, options.access, options.batch_size)
+    data = open_data(options.data, options.access.for_split("all"), options.batch_size)
     check_single_images(data, "--data")
     encoder, (data,), about = load_frozen(options, options.batch_size, options.crop_pct, data)
     about["data"] = [without_secrets(source) for source in options.data]

@@ -20,8 +20,10 @@ from outrigger_data.shards.foreign_indexing import as_set, index_foreign_tars
 from outrigger_data.shards.index import INDEX
 from outrigger_data.shards.opening import list_sets
 from outrigger_data.shards.tar_listing import (
+    ImageFolder,
     Listing,
     check_destination,
+    check_no_deeper_tars,
     holds_foreign_index,
     write_index,
 )
@@ -54,9 +56,15 @@ def main(argv: list[str]) -> None:
     has_choices = choices != PixelChoices()
     with narrating():
         found = list_sets(options.shards, access, anew=True)
+        if images := next((one for one in found if isinstance(one, ImageFolder)), None):
+            check_no_deeper_tars(Path(images.name), larger_than=0)
+            raise UserError(
+                f"{images.name} has no tars to index; a folder of images is DATA as it is"
+            )
         if options.output and len(found) > 1:
             found = [_together(found)]
         for listing in found:
+            assert not isinstance(listing, ImageFolder)
             if not isinstance(listing, Listing):
                 if options.output or has_choices:
                     raise _needs_no_index(listing.name)

@@ -1,4 +1,4 @@
-"""`outrigger inspect`: count, verify and preview a sharded data set."""
+"""`outrigger inspect`: count, verify and preview a data set."""
 
 import json
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ from outrigger.settings.checking import checked
 from outrigger.settings.command_options import JsonOption, default_workers
 from outrigger.settings.data import DATA_HELP, AccessSettings
 from outrigger.settings.fields import SettingsGroup, flag, setting
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.value_types import Count, LocalPath, Seed, Workers, up_to
 from outrigger_data.errors import UserError
 from outrigger_data.escaping import escaped, printable
@@ -38,7 +39,7 @@ class Preview(SettingsGroup):
     )
 
 
-class InspectOptions(Preview, JsonOption, AccessSettings):
+class InspectOptions(Preview, PixelSettings, JsonOption, AccessSettings):
     """Count, verify and preview a data set.
 
     outrigger inspect shards/train --verify --preview views.png
@@ -74,11 +75,14 @@ def main(argv: list[str]) -> None:
     with narrating():
         data = Dataset(options.data, options.access, RankGroup(cores=options.workers), reread=True)
     index = union(data.sets)
+    chosen = options.model_dump(include=set(PixelSettings.model_fields), exclude_none=True)
+    if chosen and not (options.preview or all(tar.origin for tar in data.tars)):
+        raise UserError(f"{flag(next(iter(chosen)))} is for a folder of images, or for a --preview")
     if options.preview:
         from outrigger.data import preview  # imports torch
         from outrigger.training.preview_views import preview_settings, preview_views
 
-        settings = preview_settings(data.kind, flags, options.config)
+        settings = preview_settings(data.kind, flags | chosen, options.config)
         preview.check_file(options.preview)
     findings = Findings()
     with TerminalObserver() as observer:

@@ -20,7 +20,8 @@ from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.shards.index import IMAGES_PER_SAMPLE, KINDS
 from outrigger_data.shards.opening import Sources, open_sets
 from outrigger_data.shards.sample_reading import THREADS, Place, Reader
-from outrigger_data.shards.shard_sets import Entry, ForeignShard, ShardSet, Tar
+from outrigger_data.shards.shard_sets import Entry, ForeignShard, ShardSet, Tar, entry_of
+from outrigger_data.shards.tar_listing import ImageFolder
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.data_patterns import describe
@@ -66,7 +67,7 @@ class Dataset:
         reread: bool = False,
         repeats: Sequence[float] | None = None,
     ) -> None:
-        """With a `group`, this is a collective, and the ranks share any indexing.
+        """With a `group`, this is a collective, and the ranks share any indexing or sharding.
 
         `repeats` says how often an epoch holds each of `sources`.
         """
@@ -77,7 +78,15 @@ class Dataset:
             apart = [[source] for source in sources]
         self.pixels: PixelFormat | None = None
         self.is_settled = False
-        self._hold([open_sets(part, self.access, self._ranks, reread) for part in apart], repeats)
+        found = [open_sets(part, self.access, self._ranks, reread) for part in apart]
+        self._hold([list(map(self._as_shards, part)) for part in found], repeats)
+
+    def _as_shards(self, one: ShardSet | ImageFolder) -> ShardSet:
+        if isinstance(one, ShardSet):
+            return one
+        from outrigger_data.auto_sharding import open_image_folder  # imports the converters
+
+        return open_image_folder(one, self.access, self._ranks)
 
     def _hold(self, parts: list[list[ShardSet]], repeats: Sequence[float] | None) -> None:
         self.parts = parts
@@ -144,6 +153,19 @@ class Dataset:
         val._hold([held_out], None)
         return train, val
 
+    def subset(self, positions: Sequence[int] | np.ndarray) -> "Dataset":
+        """Return only these samples, in their stored order. A source with none is left out."""
+        from outrigger_data.convert.stored_split import keeping
+
+        is_kept = np.zeros(len(self), bool)
+        is_kept[positions] = True
+        kept = iter(keeping(self.sets, is_kept, self.access))
+        parts = [[next(kept) for _ in part] for part in self.parts]
+        used = [n for n, part in enumerate(parts) if any(one.samples for one in part)]
+        some = copy.copy(self)
+        some._hold([parts[n] for n in used], [self.repeats[n].times for n in used if self.repeats])
+        return some
+
     def order(self, batch: int, seed: int) -> Order:
         return Order(self.shard_sizes, batch, seed, self.repeats)
 
@@ -153,7 +175,7 @@ class Dataset:
         return hashlib.sha256(facts.tobytes()).hexdigest()[:16]
 
     def contents(self) -> list[Entry]:
-        return [(tar.file.name, tar.shard.samples, tar.shard.offsets_crc32) for tar in self.tars]
+        return list(map(entry_of, self.tars))
 
     def check_files(self) -> None:
         """Raise unless the shards are present at their recorded sizes. A collective."""
@@ -233,7 +255,7 @@ class Dataset:
     def name(self, position: int) -> str:
         """Say where a sample is, for a message."""
         tar, row = self._locate(position)
-        return f"sample {row['key'].decode()} of {tar.file}"
+        return f"sample {row['key'].decode()} of {tar.origin or tar.file}"
 
     def read(self, position: int) -> Record:
         """Read just the bytes of one sample's images. Raises `UnreadableImage` if they rotted."""

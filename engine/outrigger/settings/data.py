@@ -5,11 +5,12 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, model_validator
 
 from outrigger.settings.fields import SettingsGroup, setting
+from outrigger.settings.pixels import PixelSettings
 from outrigger.settings.value_types import AnyPath, AnySize, Data, Repeats, Workers
 from outrigger_data.paths import full_path
 from outrigger_data.storage.access import Access
 
-DATA_HELP = "folders, tars, globs or brace patterns; URLs; or pipe:COMMAND"
+DATA_HELP = "folders of images or of shards, tars, globs or brace patterns; URLs; or pipe:COMMAND"
 
 
 class DataSettings(SettingsGroup):
@@ -58,8 +59,9 @@ class AccessSettings(SettingsGroup):
         may_change=True,  # as for `data`
     )
     cache_dir: Annotated[AnyPath, AfterValidator(full_path)] | None = setting(
-        "a local folder for indexes, and for copies of remote and gzipped shards "
-        "(default: ~/.cache/outrigger for indexes, and the temporary folder for copies)",
+        "a local folder for indexes, and for copies of remote and gzipped shards and of "
+        "folders of images (default: ~/.cache/outrigger for indexes, and the temporary folder for "
+        "copies)",
         None,
         may_change=True,
     )
@@ -74,4 +76,5 @@ class AccessSettings(SettingsGroup):
     @property
     def access(self) -> Access:
         converted: Any = self.image_key, self.cache_dir, self.cache_size
-        return Access(*converted)
+        names = PixelSettings.model_fields if isinstance(self, PixelSettings) else ()
+        return Access(*converted, pixel_flags=tuple((name, getattr(self, name)) for name in names))

@@ -30,6 +30,7 @@ from outrigger.runtime.layers.batch_norm import replace_norms
 from outrigger.runtime.layers.cpu_layers import use_cpu_layers
 from outrigger.runtime.layers.mixed_precision import cast, fuse_window_attention
 from outrigger.runtime.parallelize import checkpoint_blocks, join_views
+from outrigger.settings.command_options import default_workers
 from outrigger.settings.definitions import Settings
 from outrigger.training.training_data import fit_to_data
 from outrigger.tuning.allocation_tracking import (
@@ -41,6 +42,7 @@ from outrigger.tuning.allocation_tracking import (
 )
 from outrigger_data.errors import UserError
 from outrigger_data.shards.index import IMAGES_PER_SAMPLE
+from outrigger_data.shards.work_sharing import RankGroup
 
 SAMPLE_ROWS = 16
 
@@ -145,7 +147,7 @@ def trace(settings: Settings, dtype: torch.dtype, on_gpu: bool, synced: bool) ->
 def _with_its_data(settings: Settings) -> Settings:
     """Without data at hand, the estimate is for RGB photos."""
     try:
-        data = Dataset(settings.data, settings.access)
+        data = Dataset(settings.data, settings.access, RankGroup(cores=default_workers()))
     except UserError as error:
         if METHODS[settings.method].supervision:
             need = f"--method {settings.method} needs the classes of --data"

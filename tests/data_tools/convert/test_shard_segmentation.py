@@ -12,6 +12,7 @@ from outrigger_data.errors import UserError
 from outrigger_data.images.label_maps import parse_value
 from outrigger_data.images.stored_masks import decode_classes
 from outrigger_data.shards.index import read_index
+from outrigger_data.shards.shard_sets import union
 from support.mask_samples import COLOURS, PHOTO, label_maps, palette, stripes, turned, voc
 from support.segmented_sets import write_scenes
 from support.shard_samples import contents, encoded, put, stock_samples
@@ -46,6 +47,22 @@ def test_every_kind_of_mask_gives_the_same_sample(tmp_path, mask, names):
     assert shard(*folders, tmp_path / "out", "--classes", tmp_path / "names.txt") == 0
     assert columns(tmp_path / "out") == {"images/a.png": ["crop", "weed", "weed", None, "soil"]}
     assert Dataset([tmp_path / "out"]).read(0).images == (encoded(PHOTO),)
+    soil, crop, weed = np.asarray(mask)[0, [4, 0, 1]].tolist()
+    assert read_index(tmp_path / "out").mask_values == [soil, crop, weed]
+
+
+def test_mask_values_are_matched_by_name_in_a_union(tmp_path):
+    def values(*sets):
+        return union(Dataset([tmp_path / f"{name}.out" for name in sets]).sets).mask_values
+
+    listed = {"a": "3 road\n7 car\n9 bus", "b": "7 sky\n3 Car", "c": "4 sky\n3 Car"}
+    for name, lines in listed.items():
+        root = label_maps(
+            tmp_path / name, stripes(3, int(lines[0])) if name > "a" else stripes(3, 7)
+        )
+        put(root / "class_names.txt", lines.encode())
+        assert shard(root, tmp_path / f"{name}.out") == 0
+    assert (values("a"), values("a", "c"), values("a", "b")) == ([3, 7, 9], [3, 7, 9, 4], None)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ def open_on_ranks(
         collectives.all_gather_objects,
         collectives.own_cores(),
         len(collectives.host_ranks()),
+        min(collectives.host_ranks()),
     )
     data = Dataset(sources, access, group, repeats=repeats)
     data.check_files()
