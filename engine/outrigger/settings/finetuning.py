@@ -99,12 +99,15 @@ class FinetuneSettings(Settings):
         size = min(usual, facts.samples // (2 * self.grad_accum))
         return max(size - size % facts.ranks, facts.ranks)
 
+    def _head_lr(self, facts: TaskFacts) -> float:
+        return self.adapting_lr.new_heads
+
     def _learning_rates(self, facts: TaskFacts, batch: int) -> dict[str, Any]:
         rates, growth = self.adapting_lr, batch_growth(batch)
         by_batch = batch / 256 if self.scale_lr else 1
         if self.optimizer in PEAK_LR:
             return {"lr": rounded(growth * PEAK_LR[self.optimizer] / by_batch)}
-        head = growth * rates.new_heads
+        head = growth * self._head_lr(facts)
         if self.frozen:
             return {"lr": rounded(head / by_batch)}
         usual = rates.with_batch_norm if facts.has_batch_norm else rates.without_batch_norm

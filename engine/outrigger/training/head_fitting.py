@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 USUAL_IMAGES, IMAGES_A_CLASS, MOST_IMAGES = 1_000, 10, 20_000
 ROWS = 16
-LOGIT_VARIANCE = 10
+LOGIT_VARIANCE = 3
 """Of a logit under the weights' Gaussian prior. It sets the L2 penalty for any width."""
 
 

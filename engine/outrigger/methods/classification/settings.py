@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from outrigger.settings.fields import setting
-from outrigger.settings.finetuning import FinetuneSettings, TaskFacts
+from outrigger.settings.finetuning import MANY_SAMPLES, FinetuneSettings, TaskFacts
 
 CROP_MIN = {0: 0.6, 2_000: 0.35, 200_000: 0.08}
 """From so many samples on. Only a long run pays for crops that may miss the object."""
@@ -37,3 +37,7 @@ class ClassificationSettings(FinetuneSettings):
     def fitted_to(self, facts: TaskFacts) -> dict[str, Any]:
         crop_min = min(share for least, share in CROP_MIN.items() if facts.samples >= least)
         return super().fitted_to(facts) | {"crop_min": crop_min}
+
+    def _head_lr(self, facts: TaskFacts) -> float:
+        """The head starts as a regularised fit, and a few labels would only make it overfit."""
+        return super()._head_lr(facts) * min(1.0, facts.samples / MANY_SAMPLES) ** 0.5
