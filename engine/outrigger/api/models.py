@@ -38,10 +38,13 @@ if TYPE_CHECKING:  # torch is imported only when it is needed
 
     from outrigger.evaluation.preprocessing import Preprocessing
     from outrigger.models.encoders import Encoder
+    from outrigger.models.task_networks import TaskNetwork
 
     class Module(torch.nn.Module):
         preprocess: Preprocessing
         pretrained_cfg: dict[str, Any]
+        classes: list[str]
+        """Of a fine-tuned model."""
 
     Model = Name | torch.nn.Module
     Device = str | torch.device
@@ -105,10 +108,21 @@ class ModelOptions(ModelOverrides):
     def overrides(self) -> dict[str, Any]:
         return {name: value for name, value in self if name in _OVERRIDES}
 
-    def load(self, any_size: bool = False) -> "Encoder":
+    def load(self) -> "Encoder":
         from outrigger.models.pretrained.loading import load_model
 
-        return load_model(self.source, any_size=any_size, **self.overrides)
+        return load_model(self.source, **self.overrides)
+
+    def load_whole(self) -> tuple["Encoder", "TaskNetwork | None"]:
+        """Return the encoder, for any size, and the model around it if it is fine-tuned."""
+        from outrigger.models.pretrained.loading import with_task_head
+        from outrigger.models.pretrained.sources import find_weights
+        from outrigger.models.pretrained.state_dict_mapping import restore, trained_as
+
+        weights, how = find_weights(self.source), self.overrides
+        stored = trained_as(weights, self.arch, how.pop("mean"), how.pop("std"))
+        encoder = restore(weights, stored, any_size=True, **how)
+        return encoder, with_task_head(encoder, weights) if weights.task else None
 
     @contextmanager
     def on_disk(self) -> Iterator[Self]:
@@ -141,7 +155,7 @@ class LoadOptions(PixelSettings, ModelOptions):
 
 
 class ExportOptions(ModelOptions):
-    """Write an encoder, without its heads, so that it loads with no Outrigger.
+    """Write an encoder, or a whole fine-tuned model, so that it loads with no Outrigger.
 
     outrigger export runs/a exported/
     outrigger export runs/a model.onnx
@@ -168,19 +182,26 @@ def load(options: LoadOptions) -> "Module":
     like are for that, where the model has none of its own. Its `pretrained_cfg` has the `mean`,
     `std` and `input_size`, as in timm. `evaluate`, `embed` and `export` take the module, with
     whatever weights it has by then.
+
+    A fine-tuned model comes whole. It gives logits, which its `classes` name, and has an `encoder`.
     """
     from outrigger.evaluation.preprocessing import Preprocessing
+    from outrigger.evaluation.segmenting import to_view
     from outrigger.export.snapshot import snapshot_config
+    from outrigger.export.task_model import TaskModel
     from outrigger.export.writer import input_config
 
     device = _usable_device(str(options.device))
     with options.on_disk() as stored:
-        encoder = stored.load(any_size=True)
-    module: Any = encoder.module.to(device)
-    inputs = input_config(encoder.spec)
+        encoder, network = stored.load_whole()
+    task = network.task if network else None
+    module: Any = (TaskModel(network) if network else encoder.module).to(device)
+    inputs = input_config(encoder.spec, task)
     module.pretrained_cfg = vars(module).get("pretrained_cfg", {}) | inputs
-    module.preprocess = Preprocessing(encoder.spec, inputs["crop_pct"], options.pixel_choices())
-    setattr(module, _ORIGIN, snapshot_config(encoder))
+    whole = to_view(network) if network and network.task.kind == "segmentation" else None
+    choices = options.pixel_choices()
+    module.preprocess = Preprocessing(encoder.spec, inputs["crop_pct"], choices, whole)
+    setattr(module, _ORIGIN, snapshot_config(encoder, task))
     return module
 
 
@@ -200,7 +221,7 @@ def _usable_device(asked: str) -> "torch.device":
 
 @takes(ExportOptions)
 def export(options: ExportOptions) -> Path:
-    """Write an encoder for timm, torchvision, transformers or ONNX, and return `out`.
+    """Write a model for timm, torchvision, transformers or ONNX, and return `out`.
 
         outrigger.export("runs/a", "model.onnx")
 

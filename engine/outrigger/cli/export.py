@@ -1,4 +1,4 @@
-"""`outrigger export`: write an encoder for timm, torchvision, transformers or ONNX."""
+"""`outrigger export`: write a model for timm, torchvision, transformers or ONNX."""
 
 from outrigger.api.models import ExportOptions, write_export
 from outrigger.checkpoint import verdicts
@@ -13,6 +13,8 @@ def main(argv: list[str]) -> None:
         out = write_export(options)
     if not out.is_dir():
         use = ", a state dict without the classifier" * (out.suffix != ".onnx")
+    elif (out / "head.safetensors").exists():
+        use = "; `outrigger predict` takes it. Other programs get its head from --format onnx"
     elif options.format in (None, "timm") and ".eps = " not in (out / "README.md").read_text(
         "utf-8"
     ):

@@ -3,18 +3,18 @@
 import io
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import IO, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from outrigger.data.decoding import Source, in_format
-from outrigger.data.evaluation_batches import CentreCrop
+from outrigger.data.decoding import Source, has_levels, in_format
+from outrigger.data.evaluation_batches import CentreCrop, WholeImage
 from outrigger.data.pixel_formats import for_image
 from outrigger.data.rgb_pictures import rgb_picture
 from outrigger.data.scaled_shards import ModelPixels, as_format
@@ -22,8 +22,9 @@ from outrigger.models.encoder_spec import EncoderSpec
 from outrigger_data.convert.image_files import Content, Preparation, for_shard, open_file
 from outrigger_data.errors import UserError
 from outrigger_data.images import measurements
-from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.decoding import UnreadableImage, to_rgb
 from outrigger_data.images.measurements import Measurement
+from outrigger_data.images.photos import LOSSY
 from outrigger_data.images.pixel_format import PixelChoices, PixelFormat
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.images.source_images import (
@@ -61,6 +62,8 @@ class Preprocessing:
     crop_pct: float
     choices: PixelChoices = field(default_factory=PixelChoices)
     """For a model without a pixel format."""
+    whole: WholeImage | None = None
+    """A segmenter's, which takes the place of the centre crop."""
 
     def __call__(
         self, image: str | os.PathLike[str] | bytes | Image.Image | np.ndarray
@@ -70,7 +73,8 @@ class Preprocessing:
         read = read_for_model(content, self.spec, self.choices)
         if read.has_own_range:
             _warn_of_own_ranges()
-        return normalised(CentreCrop(self.spec.cropsize, self.crop_pct)(read.pixels, 0), self.spec)
+        to_view = self.whole or CentreCrop(self.spec.cropsize, self.crop_pct)
+        return normalised(to_view(read.pixels, 0), self.spec)
 
 
 def normalised(view: np.ndarray, spec: EncoderSpec) -> torch.Tensor:
@@ -83,13 +87,29 @@ def normalised(view: np.ndarray, spec: EncoderSpec) -> torch.Tensor:
 def read_for_model(content: Content, spec: EncoderSpec, choices: PixelChoices) -> ModelImage:
     """Read a file in the model's pixel format. Without one, the image is a data set by itself."""
     name = str(content) if isinstance(content, os.PathLike) else "this image"
-    own = spec.pixel_format
     with _naming(name), open_file(content) as stream:
-        picture, bands = _read(stream, spec.trained_on, choices)
-        if not isinstance(picture, Measured):
-            format = for_image(own, None, None, name, choices, spec.channels)
-            stored = in_format(for_shard(picture, Preparation(), name).data, format)
-            return ModelImage(Source(stored).decode()[0], format, False)
+        if stream.read(132)[128:] == b"DICM":
+            return for_model(_read_dicom(stream), None, spec, choices, name)
+        picture, _, bands = read_as_trained(partial(read_picture, stream), spec.trained_on, choices)
+        return for_model(picture, bands, spec, choices, name)
+
+
+def for_model(
+    picture: Picture,
+    bands: tuple[int, ...] | None,
+    spec: EncoderSpec,
+    choices: PixelChoices,
+    name: str,
+) -> ModelImage:
+    """Apply the model's pixel format. `bands` are those that were read, if not all."""
+    own = spec.pixel_format
+    if not isinstance(picture, Measured):
+        format = for_image(own, None, None, name, choices, spec.channels)
+        is_kept = picture.data is not None or picture.extension not in LOSSY  # by a shard
+        if is_kept and not has_levels(format):
+            return ModelImage(np.asarray(to_rgb(picture.image)), format, False)
+        stored = in_format(for_shard(picture, Preparation(), name).data, format)
+        return ModelImage(Source(stored).decode()[0], format, False)
     image = picture.image
     bands = bands or tuple(range(1, image.values.shape[2] + 1))
     rgb = (bands[0], bands[1], bands[2]) if image.is_rgb and len(bands) > 3 else None
@@ -98,34 +118,36 @@ def read_for_model(content: Content, spec: EncoderSpec, choices: PixelChoices) -
         own = as_format(old, held)
     format = for_image(own, image, held, name, choices, spec.channels)
     assert format
-    levels = format.levels(image, bands)
     is_given = format == own or choices.range or choices.scale or format.dtype == "uint8"
+    if not is_given and image.volume_range:  # the slices of a volume, or a scene's parts, share it
+        format = replace(format, scale="image", range=None)
+    levels = format.levels(image, bands)
     pixels = rgb_picture(levels, format) if format.is_photos else levels
     return ModelImage(pixels, format, not is_given)
 
 
-def _read(
-    stream: IO[bytes], own: ModelPixels, choices: PixelChoices
-) -> tuple[Picture, tuple[int, ...] | None]:
-    """Also return the bands that were read, if not all."""
-    if stream.read(132)[128:] == b"DICM":
-        return _read_dicom(stream), None
-    stream.seek(0)
+def read_as_trained(
+    read: Callable[[Reading], Picture], own: ModelPixels, choices: PixelChoices
+) -> tuple[Picture, Reading, tuple[int, ...] | None]:
+    """Read a file as the model's training images were read.
+
+    Also return how that is, and the bands that were read, if not all.
+    """
     if isinstance(own, Scaling) and own.bands:
         with suppress(OtherBands):
-            return read_picture(stream, Reading(PixelChoices(own.bands))), own.bands
+            return read(reading := Reading(PixelChoices(own.bands))), reading, own.bands
     if isinstance(own, PixelFormat):
         if own.dtype == "uint8":  # such a file is a photo, unless a flag says otherwise
             choices = PixelChoices(rgb=own.rgb, scale=own.scale, nodata=own.nodata)
         # Naming the instrument's bands takes pages and an alpha band as bands, as `shard` does.
-        named = replace(choices, bands=tuple(range(1, own.measured + 1)))
+        reading = Reading(replace(choices, bands=tuple(range(1, own.measured + 1))))
         with suppress(OtherBands):
-            picture = read_picture(stream, Reading(named))
+            picture = read(reading)
             if isinstance(picture, Measured) and picture.source_bands == own.measured:
-                return picture, None
-    picture = read_picture(stream, Reading(choices))
+                return picture, reading, None
+    picture = read(reading := Reading(choices))
     is_grey = isinstance(picture, Measured) and picture.image.values.shape[2] == 1
-    return picture, None if is_grey and choices.bands == (1, 2, 3) else choices.bands
+    return picture, reading, None if is_grey and choices.bands == (1, 2, 3) else choices.bands
 
 
 def _read_dicom(stream: IO[bytes]) -> Measured:

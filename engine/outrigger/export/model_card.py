@@ -7,7 +7,8 @@ from typing import Any
 from outrigger.checkpoint.verdicts import in_words
 from outrigger.export.raw_input import measured_format
 from outrigger.models.encoders import Encoder
-from outrigger.models.pretrained.sources import HUB_NAME
+from outrigger.models.pretrained.sources import EXPORT_CONFIG, EXPORT_HEAD, HUB_NAME
+from outrigger.models.task_spec import TaskSpec
 from outrigger.settings.definitions import Settings
 from outrigger.settings.fields import declared
 from outrigger.settings.yaml_files import as_yaml
@@ -37,8 +38,15 @@ def shareable(value: Any, key: str = "") -> Any:
     return without_url_paths(value)
 
 
-def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: list[str]) -> str:
-    """`code` is the lines of Python that load the export."""
+def model_card(
+    encoder: Encoder,
+    format: str,
+    provenance: dict[str, Any],
+    code: list[str],
+    task: TaskSpec | None = None,
+    has_head: bool = False,
+) -> str:
+    """`code` is the lines of Python that load the export, and `has_head` whether with the head."""
     spec, pixels = encoder.spec, encoder.spec.pixel_format
     taken = "RGB in [0, 1]"
     if measured := measured_format(spec):
@@ -46,26 +54,48 @@ def model_card(encoder: Encoder, format: str, provenance: dict[str, Any], code: 
         if format == "onnx":
             taken = f"The measured values of all {measured.measured} bands, unscaled"
     source = provenance["source"] + (", EMA teacher" if provenance["teacher"] else "")
+    tag, output = "feature-extraction", f"{encoder.width} pooled features"
+    width, summary = spec.cropsize, "An image encoder without a classifier, exported by Outrigger."
+    if task and has_head:
+        tag, output = task.kind, f"Logits of {len(task.classes):,} classes"
+        summary = (
+            f"An image {task.kind} model, exported by Outrigger. `label_names` in "
+            f"`{EXPORT_CONFIG}` names its classes, in the order of the logits."
+        )
+        if task.kind == "segmentation":
+            output += ", for each pixel"
+            width = task.head["cropwidth"] or width
+            summary += (
+                " Resize a whole image to the input's size, and its logits back, bilinearly. "
+                f"Cut one with a side over {task.head['largest_whole']:,} px into overlapping "
+                f"windows of {' × '.join(map(str, task.head['window']))} px first."
+            )
+    elif task:
+        summary = (
+            f"An image {task.kind} model, exported by Outrigger. {format} loads its encoder alone. "
+            f"`outrigger predict` and `outrigger.load` also load its head, from `{EXPORT_HEAD}`. "
+            "To run the whole model without Outrigger, export it with `--format onnx`."
+        )
     lines = [
         "---",
         f"library_name: {format}",
-        "pipeline_tag: image-feature-extraction",
+        f"pipeline_tag: image-{tag}",
         "---",
         "",
         f"# {spec.arch}",
         "",
-        "An image encoder without a classifier, exported by Outrigger.",
+        summary,
         "",
         "| | |",
         "|---|---|",
         f"| Source | {source} |",
         *([f"| Verdict | {in_words(provenance['verdict'])} |"] if "verdict" in provenance else []),
-        f"| Input | {taken}, {spec.cropsize} × {spec.cropsize} px |",
+        f"| Input | {taken}, {spec.cropsize} × {width} px |",
         *([f"| Scaling to 8 bits | {Scaling.from_dict(spec.scaling)} |"] if spec.scaling else []),
         f"| Mean | {list(spec.mean)} |",
         f"| Standard deviation | {list(spec.std)} |",
         *([f"| Output stride | {spec.output_stride} |"] if spec.output_stride else []),
-        f"| Output | {encoder.width} pooled features |",
+        f"| Output | {output} |",
         "",
         "```python",
         *code,

@@ -1,4 +1,4 @@
-"""An export for ONNX Runtime and its like: images in, features out.
+"""An export for ONNX Runtime and its like: images in, and features or a task's logits out.
 
 Photos go in normalised. A model with a pixel format takes the measured values themselves.
 """
@@ -17,14 +17,17 @@ import torch
 from torch import Tensor, nn
 
 from outrigger.export.raw_input import RawInput, measured_format
+from outrigger.export.task_model import TaskModel
 from outrigger.models.backbone import Backbone
 from outrigger.models.encoders import REFUSALS, Encoder, agree, noise, patch_side
 from outrigger_data.images.pixel_format import PixelFormat
 
 FILE = "model.onnx"
 INPUT, RANGES, OUTPUTS = "pixel_values", "ranges", ("features", "feature_map")
+LOGITS = "logits"
 LARGEST_FILE = (2 << 30) - (64 << 20)
 """Protocol Buffers end at 2 GiB. Past this, the weights lie in a second file."""
+_METADATA = ("pretrained_cfg", "label_names", "outrigger")
 
 
 class _WithMap(nn.Module):
@@ -38,16 +41,24 @@ class _WithMap(nn.Module):
         return pooled, cells.permute(0, 3, 1, 2)
 
 
-def write(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> bool:
+def output_names(maps: bool, has_head: bool) -> tuple[str, ...]:
+    return (LOGITS,) if has_head else OUTPUTS[: 1 + maps]
+
+
+def write(
+    encoder: Encoder, model: TaskModel | None, config: dict[str, Any], file: Path, maps: bool
+) -> bool:
     """Return whether it takes other sizes too. Raises `ValueError` if its outputs are wrong."""
-    module: nn.Module = _WithMap(encoder).eval() if maps else encoder.module
+    module: nn.Module = _WithMap(encoder).eval() if maps else model or encoder.module
     example: Callable[[int, int], Tensor] = partial(noise, encoder.spec.channels)
     if format := measured_format(encoder.spec):
         module = raw = RawInput(module, encoder.spec, format).eval()
         example = raw.example
-    save = partial(_save, module, OUTPUTS[: 1 + maps], config, file)
+    save = partial(_save, module, output_names(maps, bool(model)), config, file)
     side, step = encoder.spec.cropsize, patch_side(encoder.module)
-    own, other = example(side, 3), example(side + max(32, 2 * step), 1)[:, :, :side]
+    width = config["pretrained_cfg"]["input_size"][2]
+    own = example(max(side, width), 3)[:, :, :side, :width]
+    other = example(side + max(32, 2 * step), 1)[:, :, :side]
     with suppress(*REFUSALS), _quietly():
         # Swin's windows follow from the size, and would take minutes to fail.
         if not any(hasattr(layer, "window_size") for layer in module.modules()):
@@ -56,9 +67,9 @@ def write(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> b
             if _gives_the_same(module, file, own, other):
                 return True
     with _quietly():
-        save(example(side, 2), False)
+        save(own[:2], False)
     if not _gives_the_same(module, file, own):
-        raise ValueError("onnxruntime gives other features")
+        raise ValueError("onnxruntime gives other outputs")
     return False
 
 
@@ -86,7 +97,7 @@ def _save(
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props.update(
-        {key: json.dumps(config[key]) for key in ("pretrained_cfg", "outrigger")}
+        {key: json.dumps(config[key]) for key in _METADATA if key in config}
     )
     size = sum(tensor.nbytes for tensor in module.state_dict().values())
     program.save(file, external_data=size > LARGEST_FILE)
@@ -123,7 +134,9 @@ def _quietly() -> Iterator[None]:
         logging.disable(level)
 
 
-def code(name: str, maps: bool, any_size: bool, format: PixelFormat | None) -> list[str]:
+def code(
+    name: str, names: tuple[str, ...], any_size: bool, format: PixelFormat | None
+) -> list[str]:
     given, notes = "normalised_float32_nchw", []
     if format:
         given = "raw_float32_nchw"
@@ -137,7 +150,7 @@ def code(name: str, maps: bool, any_size: bool, format: PixelFormat | None) -> l
             "# It scales each image by its own percentiles. For slices of a volume, or crops of an",
             f'# image, also feed "{RANGES}": those of the whole, float32 ({len(format.bands)}, 2).',
         ]
-    outputs = ", ".join(OUTPUTS) if maps else f"({OUTPUTS[0]},)"
+    outputs = ", ".join(names) if len(names) > 1 else f"({names[0]},)"
     return [
         "import onnxruntime",
         "",

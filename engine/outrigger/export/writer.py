@@ -1,4 +1,4 @@
-"""Writing an encoder so that another library loads it, with no Outrigger."""
+"""Writing an encoder or a fine-tuned model so that another library loads it, with no Outrigger."""
 
 import json
 import os
@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save
 from torch import nn
 
 from outrigger.checkpoint.verdicts import announce
 from outrigger.export import onnx_format, timm_format, torchvision_format, transformers_format
 from outrigger.export.model_card import model_card, shareable
 from outrigger.export.raw_input import measured_format, preparing_code
+from outrigger.export.task_model import TaskModel
 from outrigger.models.architectures import (
     SWAV_WIDTHS,
     Call,
@@ -27,14 +29,17 @@ from outrigger.models.architectures import (
 from outrigger.models.encoder_spec import EncoderSpec
 from outrigger.models.encoders import REFUSALS, Encoder, agree, first_line, noise
 from outrigger.models.pretrained import checkpoint_layouts
+from outrigger.models.pretrained.loading import with_task_head
 from outrigger.models.pretrained.sources import (
     EXPORT_CONFIG,
+    EXPORT_HEAD,
     EXPORT_WEIGHTS,
     export_version,
     find_weights,
     read_config,
 )
 from outrigger.models.pretrained.state_dict_mapping import restore, trained_as
+from outrigger.models.task_spec import TaskSpec
 from outrigger_data.durable_files import NO_ROOM
 from outrigger_data.errors import UserError
 from outrigger_data.extras import require
@@ -49,12 +54,14 @@ CARD = "README.md"
 FILE_SUFFIXES = {".pth": "torchvision", ".pt": "torchvision", ".onnx": "onnx"}
 OWN_FILES = {
     EXPORT_CONFIG,
+    EXPORT_HEAD,
     CARD,
     *EXPORT_WEIGHTS.values(),
     transformers_format.PROCESSOR,
     onnx_format.FILE,
     f"{onnx_format.FILE}.data",
 }
+CROP_PCT = 0.875
 SCRATCH = ".outrigger-export-"
 
 # The same networks, with the same keys, in both libraries.
@@ -79,9 +86,9 @@ def export(
     std: Sequence[float] | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write MODEL's encoder as the folder `out`; for torchvision and ONNX, `out` may be a file.
+    """Write MODEL as the folder `out`; for torchvision and ONNX, `out` may be a file.
 
-    The export appears only once the library has loaded it and given the encoder's features.
+    The export appears only once the library has loaded it and given the model's outputs.
     """
     out = with_home(out)
     local = str(model).removeprefix("local-dir:")
@@ -104,11 +111,15 @@ def export(
     stored = trained_as(weights, arch, mean, std)
     encoder = restore(weights, stored, arch=arch, any_size=format == "onnx", **how)
     call = library_call(encoder, format)
+    task = None if single_file and format == "torchvision" else weights.task
+    if task and feature_maps:
+        raise UserError(f"{weights.name} is fine-tuned, and outputs logits; drop --feature-maps")
+    whole = TaskModel(with_task_head(encoder, weights)) if task else None
     provenance = {"source": weights.kind, "teacher": encoder.is_teacher}
     provenance |= shareable(weights.provenance)
     if verdict := weights.provenance.get("verdict"):
         announce(verdict)
-    config = describe(encoder, call, format, provenance)
+    config = describe(encoder, call, format, provenance, task)
     del weights
 
     target = out.resolve()
@@ -116,9 +127,9 @@ def export(
         try:
             if format == "onnx":
                 name = target.name if single_file else onnx_format.FILE
-                code = _write_onnx(encoder, config, folder / name, feature_maps)
+                code = _write_onnx(encoder, whole, config, folder / name, feature_maps)
             else:
-                name, code = EXPORT_WEIGHTS.get(format, ""), _write(encoder, call, config, folder)
+                name, code = EXPORT_WEIGHTS[format], _write(encoder, whole, call, config, folder)
         except REFUSALS as error:
             if _system_error(error):
                 raise
@@ -126,7 +137,8 @@ def export(
                 f"{format} cannot hold this encoder ({first_line(error)}), so nothing was written; "
                 "try another --format"
             ) from error
-        (folder / CARD).write_text(model_card(encoder, format, provenance, code), encoding="utf-8")
+        card = model_card(encoder, format, provenance, code, task, "label_names" in config)
+        (folder / CARD).write_text(card, encoding="utf-8")
         check_destination(out, source, overwrite)  # loading may have taken minutes
         if single_file:
             with suppress(FileNotFoundError):  # a large ONNX model's weights
@@ -173,23 +185,35 @@ def _system_error(error: BaseException | None) -> int | None:
 
 
 @torch.no_grad()
-def _write(encoder: Encoder, call: Call, config: dict[str, Any], folder: Path) -> list[str]:
+def _write(
+    encoder: Encoder, whole: TaskModel | None, call: Call, config: dict[str, Any], folder: Path
+) -> list[str]:
     """Write and check the files, and return the lines of Python that load them."""
     writer = FORMATS[config["outrigger"]["format"]]
-    writer.write(encoder, config, folder)
-    expected = encoder.module(pixels := noise(encoder.spec.channels, encoder.spec.cropsize))
+    written, outputs = encoder.module, "features"
+    if whole and "label_names" in config:
+        written, outputs = whole, "logits"
+        classifier = timm_format.classifier_tensors(encoder, call, whole.head)
+        config["outrigger"]["classifier"] = list(classifier)
+        timm_format.write(encoder, config, folder, classifier)
+    else:
+        writer.write(encoder, config, folder)
+        if whole:
+            head = {key: value.contiguous() for key, value in whole.head_tensors().items()}
+            (folder / EXPORT_HEAD).write_bytes(save(head))
+    expected = written(pixels := noise(encoder.spec.channels, encoder.spec.cropsize))
     encoder.module.to("meta")  # so that memory holds one copy of the weights at a time
     reloaded, code = writer.load(folder, call)
     if not agree(expected, reloaded.eval()(pixels)):
         if writer is timm_format:
             code += _with_own_epsilon(reloaded, encoder.spec)
         if not agree(expected, reloaded(pixels)):
-            raise ValueError(f"its {call.name} gives other features")
+            raise ValueError(f"its {call.name} gives other {outputs}")
     code.append("model.eval()")
     if format := measured_format(encoder.spec):
         code += preparing_code(encoder.spec, format, config["pretrained_cfg"]["crop_pct"])
         output = ".pooler_output" * (writer is transformers_format)
-        code += ["", "", f"# features = model(prepare(values)){output}"]
+        code += ["", "", f"# {outputs} = model(prepare(values)){output}"]
     return code
 
 
@@ -206,10 +230,13 @@ def _with_own_epsilon(module: nn.Module, spec: EncoderSpec) -> list[str]:
     ]
 
 
-def _write_onnx(encoder: Encoder, config: dict[str, Any], file: Path, maps: bool) -> list[str]:
-    any_size = onnx_format.write(encoder, config, file, maps)
+def _write_onnx(
+    encoder: Encoder, whole: TaskModel | None, config: dict[str, Any], file: Path, maps: bool
+) -> list[str]:
+    any_size = onnx_format.write(encoder, whole, config, file, maps)
     (file.parent / EXPORT_CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    return onnx_format.code(file.name, maps, any_size, measured_format(encoder.spec))
+    names = onnx_format.output_names(maps, bool(whole))
+    return onnx_format.code(file.name, names, any_size, measured_format(encoder.spec))
 
 
 def check_destination(out: Path, model: Path | None, overwrite: bool) -> None:
@@ -272,13 +299,15 @@ def library_call(encoder: Encoder, format: str) -> Call:
     return Call(call.library, name, arguments | any_size_arguments(spec))
 
 
-def input_config(spec: EncoderSpec) -> dict[str, Any]:
+def input_config(spec: EncoderSpec, task: TaskSpec | None = None) -> dict[str, Any]:
     """Return how to prepare an image, in the words of timm's `pretrained_cfg`."""
+    is_whole = task and task.kind == "segmentation"
+    width = task.head.get("cropwidth") if task else None
     return {
-        "input_size": [spec.channels, spec.cropsize, spec.cropsize],
+        "input_size": [spec.channels, spec.cropsize, width or spec.cropsize],
         "interpolation": "bilinear",
-        "crop_pct": 0.875,
-        "crop_mode": "center",
+        "crop_pct": 1.0 if is_whole else CROP_PCT,
+        "crop_mode": "squash" if is_whole else "center",
         "mean": spec.mean,
         "std": spec.std,
         "num_classes": 0,
@@ -286,24 +315,31 @@ def input_config(spec: EncoderSpec) -> dict[str, Any]:
 
 
 def describe(
-    encoder: Encoder, call: Call, format: str, provenance: dict[str, Any]
+    encoder: Encoder, call: Call, format: str, provenance: dict[str, Any], task: TaskSpec | None
 ) -> dict[str, Any]:
-    """Return `config.json`: timm's fields, and ours under `outrigger`."""
-    spec, inputs = encoder.spec, input_config(encoder.spec)
+    """Return `config.json`: timm's fields, and ours under `outrigger`.
+
+    It has `label_names` if the library's model has the head.
+    """
+    has_head = task and (format == "onnx" or (format, task.kind) == ("timm", "classification"))
+    spec, inputs = encoder.spec, input_config(encoder.spec, task if has_head else None)
     usual = getattr(encoder.module, "pretrained_cfg", {"first_conv": "conv1", "classifier": "fc"})
     if call.library == "timm":
         kept = ("fixed_input_size", "first_conv", "classifier")
         inputs |= {key: usual[key] for key in kept if key in usual}
+    names = task.classes if task and has_head else []
     return {
         "architecture": call.name,
-        "num_classes": 0,
+        "num_classes": len(names),
+        **({"label_names": names} if names else {}),
         "num_features": encoder.width,
         "model_args": call.arguments,
-        "pretrained_cfg": inputs,
+        "pretrained_cfg": inputs | {"num_classes": len(names)},
         "outrigger": {
-            "version": export_version(spec, format),
+            "version": export_version(spec, format, task),
             "format": format,
             "encoder": spec.to_dict(),
+            **({"task": task.to_dict()} if task else {}),
             "provenance": provenance,
         },
     }

@@ -78,13 +78,19 @@ def load_task_network(
             "train one with `outrigger finetune`"
         )
     encoder = restore(weights, trained_as(weights, arch, mean, std), arch=arch, **options)
+    return with_task_head(encoder, weights), task
+
+
+def with_task_head(encoder: Encoder, weights: Weights) -> TaskNetwork:
+    """Return the encoder of fine-tuned `weights` with their head, in eval mode."""
+    assert weights.task
     with torch.random.fork_rng(devices=[]):  # the initial values are thrown away
-        network = task_network(encoder, task)
+        network = task_network(encoder, weights.task)
     head = part(weights.result, "head.")
     if problems := differences(network.head, head):
         raise UserError(f"the head of {weights.name} does not fit its encoder ({problems})")
     put(network.head, head)
-    return network.eval(), task
+    return network.eval()
 
 
 def architecture_for(source: str, default: str, is_given: bool) -> tuple[str, dict[str, Any]]:

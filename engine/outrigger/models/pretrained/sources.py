@@ -29,7 +29,7 @@ from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
 from outrigger_data.storage.redaction import without_secrets
 
-EXPORT_VERSION = 3
+EXPORT_VERSION = 4
 """An export states the first version that holds it; see `export_version`."""
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = {
@@ -37,6 +37,10 @@ EXPORT_WEIGHTS = {
     "torchvision": "model.pth",
     "transformers": "model.safetensors",
 }
+EXPORT_HEAD = "head.safetensors"
+"""A fine-tuned model's head, where the export's library has no place for it."""
+TASK_HEAD = "task_head."
+"""Begins the keys of that head. Encoders have keys of their own that begin with `head.`."""
 HUB_NAME = re.compile(
     r"(?:https://(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*/\w[\w.-]*)(?:/|/tree/main)?"
 )
@@ -176,18 +180,35 @@ def from_folder(path: Path, name: str) -> Weights:
     if ours["format"] == "onnx":
         raise UserError(f"{name} is an ONNX export, which cannot be read back; name its source")
     if "architecture" not in config:
-        return replace(_as_exported(from_transformers(str(path), name), ours), kind="export")
-    file = path / EXPORT_WEIGHTS[ours["format"]]
-    return from_export(ours, read_file(file, str(file))[0], name)
+        weights = replace(_as_exported(from_transformers(str(path), name), ours), kind="export")
+    else:
+        file = path / EXPORT_WEIGHTS[ours["format"]]
+        weights = from_export(ours, read_file(file, str(file))[0], name)
+    if not (file := path / EXPORT_HEAD).exists():
+        return weights
+    head = checkpoint_layouts.part(read_file(file, str(file))[0], TASK_HEAD)
+    return _with_head(weights, ours, head)
 
 
 def from_export(ours: dict[str, Any], tensors: Tensors, name: str) -> Weights:
     _check_version(ours, name)
     spec = EncoderSpec.from_dict(ours["encoder"])
-    task = _task_in(ours)
-    head = {key: value for key, value in tensors.items() if task and key.startswith("head.")}
-    student = as_encoder({key: value for key, value in tensors.items() if key not in head}) | head
-    return Weights(name, "export", student, spec=spec, provenance=ours["provenance"], task=task)
+    classifier = ours.get("classifier", ())  # timm's keys for the head; some are convolutions'
+    head = checkpoint_layouts.part(tensors, TASK_HEAD)
+    for key in classifier:
+        name_in_head, value = key.rpartition(".")[2], tensors[key]
+        head[name_in_head] = value.flatten(1) if name_in_head == "weight" else value
+    own = {k: v for k, v in tensors.items() if k not in classifier and not k.startswith(TASK_HEAD)}
+    weights = Weights(name, "export", as_encoder(own), spec=spec, provenance=ours["provenance"])
+    return _with_head(weights, ours, head)
+
+
+def _with_head(weights: Weights, ours: dict[str, Any], head: Tensors) -> Weights:
+    """A weight file that was copied without its head's file is an encoder."""
+    if not head:
+        return weights
+    student = weights.student | {f"head.{key}": value for key, value in head.items()}
+    return replace(weights, student=student, task=_task_in(ours))
 
 
 def _task_in(stored: dict[str, Any]) -> TaskSpec | None:
@@ -204,8 +225,10 @@ def _as_exported(weights: Weights, ours: dict[str, Any] | None) -> Weights:
     return replace(weights, spec=replace(weights.spec, **kept), provenance=ours["provenance"])
 
 
-def export_version(spec: EncoderSpec, format: str) -> int:
-    """Version 2 added the formats transformers and onnx, and 3 the pixel format."""
+def export_version(spec: EncoderSpec, format: str, task: TaskSpec | None = None) -> int:
+    """Version 2 added the formats transformers and onnx, 3 the pixel format, and 4 the task."""
+    if task:
+        return 4
     if spec.pixels:
         return 3
     return 1 if format in ("timm", "torchvision") else 2
