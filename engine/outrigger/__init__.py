@@ -12,6 +12,7 @@ from outrigger_data.errors import UserError
 if TYPE_CHECKING:
     from outrigger.api.evaluating import embed, evaluate
     from outrigger.api.models import export, load
+    from outrigger.api.predicting import Predictions, predict
     from outrigger.api.sharding import Shards, shard
     from outrigger.api.training import Run, finetune, train
 else:
@@ -20,6 +21,7 @@ else:
     del globals()["export"]
 
 __all__ = [
+    "Predictions",
     "Run",
     "Shards",
     "UserError",
@@ -29,6 +31,7 @@ __all__ = [
     "finetune",
     "load",
     "main",
+    "predict",
     "shard",
     "train",
 ]
@@ -36,6 +39,7 @@ __all__ = [
 _HOMES = {
     "evaluating": ("embed", "evaluate"),
     "models": ("export", "load"),
+    "predicting": ("Predictions", "predict"),
     "sharding": ("Shards", "shard"),
     "training": ("Run", "finetune", "train"),
 }

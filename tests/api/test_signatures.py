@@ -15,6 +15,7 @@ STARTS = {
     "load": "(model, *, device='cpu', ",
     "evaluate": "(model, train_data, val_data, *, kind='knn', ",
     "embed": "(model, data, output=None, *, overwrite=False, ",
+    "predict": "(model, input, output, *, overwrite=False, ",
     "export": "(model, out, *, format=None, ",
 }
 

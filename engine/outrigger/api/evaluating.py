@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 else:
     LearningRates = Annotated[list[Annotated[float, Field(gt=0, le=1e6)]], OneOrMore]
 BatchSize = Annotated[Count, up_to(LARGEST_BATCH)]
+InferencePrecision = Annotated[Literal["fp32", "bf16", "fp16", "auto"], LowerCase]
 _BATCH = "images that a rank encodes at once"
 
 
@@ -46,7 +47,7 @@ class Encoding(PixelSettings, AccessSettings, DeviceOption, RanksOption, ModelOp
         None,
         also=("-j",),
     )
-    precision: Annotated[Literal["fp32", "bf16", "fp16", "auto"], LowerCase] = setting(
+    precision: InferencePrecision = setting(
         "of the encoder; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU",
         "fp32",
     )

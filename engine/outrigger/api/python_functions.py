@@ -109,7 +109,7 @@ def _published(function: Callable[..., Any], signature: inspect.Signature, field
 
 def _with_the_others(own: dict[str, FieldInfo]) -> dict[str, FieldInfo]:
     """A message may advise on another function, as `load`'s does on `train`'s `val_data`."""
-    from outrigger.api import evaluating, models, sharding, training  # noqa: F401
+    from outrigger.api import evaluating, models, predicting, sharding, training  # noqa: F401
 
     others = {name: field for fields in _PUBLISHED for name, field in fields().items()}
     return {name: others[name] for name in sorted(others.keys() - own.keys())} | own

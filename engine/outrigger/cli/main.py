@@ -28,11 +28,12 @@ COMMANDS = {
     "inspect": "count, verify and preview a sharded data set",
     "train": "pretrain on this machine",
     "finetune": "train a classifier or a segmenter from an encoder and labelled images",
+    "predict": "classify or segment new images with a fine-tuned model",
     "tune": "find the fastest DeepSpeed config that fits a memory budget",
     "compare": "show the settings, scores and curves of several runs",
     "eval": "score an encoder by kNN, a linear probe or semantic segmentation",
     "embed": "write an encoder's features of a data set, for search or clustering",
-    "export": "write a trained encoder for timm, torchvision, transformers or ONNX",
+    "export": "write a trained model for timm, torchvision, transformers or ONNX",
     "visualize": "draw an encoder's activation maps over images",
 }
 

@@ -124,7 +124,7 @@ def _names(data: Dataset) -> tuple[list[str], list[str]]:
         own = []
         if (number := first + collectives.rank()) < len(data.tars):
             tar = data.tars[number]
-            found = _read_sources(tar)
+            found = read_sources(tar)
             stored = (key.decode() for key in data.table(tar)["key"])
             own = [(tar.prefix + key, found.get(key, "")) for key in stored]
         for names in collectives.all_gather_objects(own):
@@ -135,7 +135,7 @@ def _names(data: Dataset) -> tuple[list[str], list[str]]:
     return keys, sources
 
 
-def _read_sources(tar: Tar) -> dict[str, str]:
+def read_sources(tar: Tar) -> dict[str, str]:
     """Our own shards record a `source`, and img2dataset's a `url`."""
     sources: dict[str, str] = {}
     try:

@@ -20,7 +20,7 @@ _HEADER_BYTES = 540
 
 def read_nifti(stream: IO[bytes], fourth_as_bands: bool = False) -> Volume:
     with reading():
-        image, file = _open(stream)
+        image, file = open_nifti(stream)
         proxy = image.dataobj
         check_size(math.prod(proxy.shape) * proxy.dtype.itemsize)
         stored = proxy.get_unscaled()
@@ -50,7 +50,8 @@ def read_nifti(stream: IO[bytes], fourth_as_bands: bool = False) -> Volume:
         )
 
 
-def _open(stream: IO[bytes]) -> tuple[Any, Any]:
+def open_nifti(stream: IO[bytes]) -> tuple[Any, Any]:
+    """Return nibabel's image, whose voxels are still unread, and the file that it reads."""
     import nibabel  # slow to import
 
     nibabel.imageglobals.logger.setLevel(logging.CRITICAL)  # it prints each repair of a header
