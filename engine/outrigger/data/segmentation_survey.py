@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from statistics import median_low
 from tarfile import TarError
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.decoding import has_levels
 from outrigger_data.errors import UserError
 from outrigger_data.images.decoding import UnreadableImage
+from outrigger_data.images.pixel_format import PixelFormat
 from outrigger_data.shards.shard_sets import ShardSet, open_tar, union
 from outrigger_data.shards.tar_members import read_json_field, walk
 
@@ -30,24 +31,16 @@ SIDED_LEAD, SIDED_EVIDENCE = 0.6, 12
 _TILE = re.compile(r"#xywh=\d+,\d+,(\d+),(\d+)$")
 _SIDE = re.compile(r"Left|Right|(?i:(?<![a-z])(left|right)|^[lr][_ -]|[_ -][lr]$)")
 
-
-@dataclass(frozen=True)
-class SegmentationSurvey:
-    window: tuple[int, int]
-    """The height and width of a typical training image, or of a tile in its scene."""
-    largest_whole: int
-    """An image with a longer side is a scene, to be predicted by such windows."""
-    may_hflip: bool
-    may_vflip: bool
-    """Whether a mirrored mask is as true as the original, as it is not for a left kidney."""
+Centres = dict[int, np.ndarray]
+"""The row and column of the centroid of each class in a mask."""
 
 
-def survey_segmentation(data: Dataset) -> SegmentationSurvey:
-    """A collective."""
+def survey_segmentation(data: Dataset) -> dict[str, Any]:
+    """Return defaults for the settings of segmentation. A collective."""
     return data.on_one_rank(lambda: _survey(data), "surveying masks")
 
 
-def _survey(data: Dataset) -> SegmentationSurvey:
+def _survey(data: Dataset) -> dict[str, Any]:
     whole = union(data.sets)
     shapes, centres = [], []
     for mask in _masks(data, whole.classes):
@@ -58,22 +51,30 @@ def _survey(data: Dataset) -> SegmentationSurvey:
             f"no mask of {data} could be read; `outrigger inspect DATA --verify` lists the damage"
         )
     measured = whole.pixels if has_levels(whole.pixels) else None
+    return _windows(data, shapes, measured) | _flips(whole.classes, centres, measured)
+
+
+def _windows(data: Dataset, shapes: list[Any], measured: PixelFormat | None) -> dict[str, Any]:
+    """Tiles and instruments have a fixed scale, and equal squares were likely cut from scenes."""
     largest = int(SCENE_FACTOR * max(map(max, shapes)))
     if all(tiles := [_tile_shapes(one) for one in data.sets]):
         shapes, largest = [shape for own in tiles for shape in own], 0
-    elif not (measured or len({side for shape in shapes for side in shape}) == 1):
-        largest = max(largest, LARGEST_PHOTO)  # equal squares were likely cut from scenes
-    heights, widths = zip(*shapes, strict=True)
+    elif not measured and len({side for shape in shapes for side in shape}) > 1:
+        largest = max(largest, LARGEST_PHOTO)
+    return {"window": list(map(median_low, zip(*shapes, strict=True))), "largest_whole": largest}
 
+
+def _flips(
+    classes: list[str], centres: list[Centres], measured: PixelFormat | None
+) -> dict[str, list[float]]:
+    """Flip only where a mirrored mask is as true as the original, unlike a left kidney's."""
     has_up, has_sides = _sided(centres)
-    # A rare organ escapes the sample, so slices are never mirrored.
+    # A rare organ would escape the sample, so what may be slices is never mirrored.
     may_be_slices = measured and (measured.measured == 1 or measured.scale == "image")
-    is_safe = len(centres) >= SIDED_EVIDENCE and not may_be_slices
-    is_safe = is_safe and not any(map(_SIDE.search, whole.classes))
-    may_hflip = is_safe and not has_sides
-    may_vflip = may_hflip and measured is not None and not has_up
-    window = median_low(heights), median_low(widths)
-    return SegmentationSurvey(window, largest, may_hflip, may_vflip)
+    is_in_doubt = may_be_slices or len(centres) < SIDED_EVIDENCE or any(map(_SIDE.search, classes))
+    across = not (is_in_doubt or has_sides)
+    down = across and measured and not has_up
+    return {"hflip_p": [0.5 if across else 0.0], "vflip_p": [0.5 if down else 0.0]}
 
 
 def _masks(data: Dataset, classes: list[str]) -> Iterator[np.ndarray]:
@@ -87,14 +88,13 @@ def _masks(data: Dataset, classes: list[str]) -> Iterator[np.ndarray]:
             yield numbers.mask(position, data.read_mask(position))
 
 
-def _centres(mask: np.ndarray) -> dict[int, np.ndarray]:
-    """Return the row and column of the centroid of each class that it has."""
+def _centres(mask: np.ndarray) -> Centres:
     step = -(-max(mask.shape) // COARSE_SIDE)
     coarse = mask[::step, ::step]
     return {int(n): np.argwhere(coarse == n).mean(axis=0) for n in np.unique(coarse[coarse >= 0])}
 
 
-def _sided(centres: list[dict[int, np.ndarray]]) -> tuple[bool, bool]:
+def _sided(centres: list[Centres]) -> tuple[bool, bool]:
     """Return whether some class keeps lying above another, and whether one does beside another."""
     places = {n: place for place, n in enumerate({n for own in centres for n in own})}
     tallies = np.zeros((len(places), len(places), 3), np.int16)

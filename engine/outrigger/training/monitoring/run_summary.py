@@ -95,7 +95,7 @@ def _describe_chosen(settings: Settings) -> str:
     flags = [
         flag(name if value else f"no_{name}")
         if isinstance(value, bool)
-        else f"{flag(name)} {value}"
+        else " ".join(map(str, [flag(name), *(value if isinstance(value, list) else [value])]))
         for name, value in settings.chosen_defaults.items()
         if value is not None
     ]

@@ -1,0 +1,43 @@
+"""A fine-tuned segmenter's mIoU on validation data, at the masks' own size."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from outrigger.data.dataset import Dataset
+from outrigger.data.decoding import Source
+from outrigger.evaluation.dense import score_masks, upsampled_argmax
+from outrigger.evaluation.features import EncodedBatches
+from outrigger.evaluation.head_scores import HeadScores
+from outrigger.evaluation.segmenting import segment, to_view, window_shape
+from outrigger.models.task_networks import TaskNetwork
+from outrigger_data.shards.class_matching import class_key
+from outrigger_data.shards.shard_sets import union
+
+SHEET, EXAMPLES = "masks.png", 8
+
+
+def score_segmenter(
+    network: TaskNetwork, data: Dataset, positions: Sequence[int], rows: int, workers: int
+) -> HeadScores:
+    """A class that only the validation data has scores 0. A collective."""
+    known = set(map(class_key, network.task.classes))
+    unknown = [name for name in union(data.sets).classes if class_key(name) not in known]
+
+    def to_mask(position: int, logits: Tensor, shape: tuple[int, int]) -> np.ndarray:
+        if window_shape(network.task, *shape) == shape:
+            return upsampled_argmax(logits.permute(1, 2, 0), *shape)
+        return segment(network, Source(data.read(position).images[0]).decode()[0], rows)
+
+    batches = EncodedBatches(lambda view: network([view]), data, positions, to_view(network), rows)
+    drawn = positions[:: -(-len(positions) // EXAMPLES)]
+    scores = score_masks(batches, to_mask, network.task.classes + unknown, workers, drawn)
+
+    def draw(folder: Path) -> Path:
+        scores.write_sheet(folder / SHEET)
+        return folder / SHEET
+
+    by_class = {name: iou for name, iou in scores.class_iou.items() if iou is not None}
+    return HeadScores(scores.miou, by_class, draw)

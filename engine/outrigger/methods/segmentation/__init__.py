@@ -1,0 +1,1 @@
+"""Fine-tuning an encoder for semantic segmentation."""

@@ -1,0 +1,64 @@
+"""The settings of fine-tuning for semantic segmentation."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from outrigger.settings.fields import setting
+from outrigger.settings.finetuning import MANY_SAMPLES, FinetuneSettings, TaskFacts
+from outrigger.settings.optimizer import AdaptingLr, rounded
+from outrigger.settings.value_types import Count
+
+LEAST_STEPS, LENGTH_FACTOR = 500, 2
+"""A head of several layers needs a longer run than a classifier's."""
+BATCH_FOR_STATISTICS = 4
+HEAD_STEPS = 100
+
+
+class SegmentationSettings(FinetuneSettings):
+    defaults: ClassVar[dict[str, Any]] = FinetuneSettings.defaults | {
+        "method": "segmentation",
+        "batch_size": 12,
+        "crop_min": 0.5,
+    }
+    adapting_lr: ClassVar[AdaptingLr] = AdaptingLr(1e-3, 1e-4, new_heads=5e-3)
+    batches: ClassVar[dict[int, int]] = {0: 12, 5_000: 24, 100_000: 48}
+    most_held_out: ClassVar[int] = 500
+
+    dice_weight: float = setting(
+        "weight of the Dice loss, which keeps rare classes from vanishing, beside cross-entropy",
+        1.0,
+        ge=0,
+        allow_change=True,
+    )
+    window: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = setting(
+        "a large scene is predicted by sliding windows of this size, in its own pixels (default: "
+        "that of a training tile or image)",
+        None,
+        metavar="HEIGHT WIDTH",
+        allow_change=True,
+    )
+    largest_whole: int | None = setting(
+        "an image up to this long is resized and predicted whole, and a longer one by windows "
+        "(default: 0 after training on tiles; else by the training images' sizes)",
+        None,
+        metavar="PIXELS",
+        ge=0,
+        allow_change=True,
+    )
+
+    def fitted_to(self, facts: TaskFacts) -> dict[str, Any]:
+        values = super().fitted_to(facts) | facts.from_masks
+        values["iters"] = max(LEAST_STEPS, round(rounded(LENGTH_FACTOR * values["iters"])))
+        if not self.starting_weights or self.frozen:
+            return values
+        # Each image gives BatchNorm and the loss many pixels, so a small set needs no caution.
+        batch = values["batch_size"]
+        if facts.has_batch_norm:
+            is_given = self.was_given("freeze_bn")
+            values["freeze_bn"] = self.freeze_bn if is_given else batch < BATCH_FOR_STATISTICS
+        # Without BatchNorm's statistics to follow them, weights are sooner ruined.
+        is_robust = facts.has_batch_norm and not values["freeze_bn"]
+        values |= {} if is_robust else {"freeze_encoder_steps": HEAD_STEPS}
+        bold = facts._replace(samples=MANY_SAMPLES, has_batch_norm=is_robust)
+        return values | self._learning_rates(bold, batch * self.grad_accum)
