@@ -97,7 +97,10 @@ def test_the_run_means_its_best_checkpoint(first, tmp_path):
 def test_a_frozen_run_keeps_the_encoder_and_scores_what_preprocess_gives(ranks, start, tmp_path):
     order, run = ("green", "blue", "red"), tmp_path / "run"
     val = write_set(tmp_path / "val", 40, order, seed=5, spread=25)
-    ranks(1)(finetune, start | {"output_dir": run, "val_data": [val], "frozen": True})
+    values = start | {"output_dir": run, "frozen": True, "ds_config": "zero3", "resume": "auto"}
+    ranks(3)(finetune, values | {"val_data": [val], "stop_after": 2})
+    with pytest.raises(UserError, match="was chosen on --val-data"):
+        ranks(1)(finetune, values)
     network, task = load_task_network(str(run))
     before = find_weights(start["pretrained"]).student
     assert all(torch.equal(network.state_dict()[name], before[name]) for name in before)

@@ -73,7 +73,7 @@ class FinetuneSettings(Settings):
 
     @model_validator(mode="after")
     def _freezes_trained_weights(self) -> Self:
-        if self.frozen and self.pretrained == "none":
+        if self.frozen and not self.starting_weights and (self.pretrained or not self.resume):
             raise ValueError("--frozen would keep a random encoder; name weights to start from")
         return self
 

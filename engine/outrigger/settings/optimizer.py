@@ -62,7 +62,8 @@ class OptimizerSettings(SettingsGroup):
         "--weight-decay"
     )
     lr: float = setting(
-        "base learning rate, scaled by the effective batch / 256, or as the method says",
+        "base learning rate, scaled by the effective batch / 256, or as the method says; in "
+        "fine-tuning, the peak itself",
         also=("--learning-rate",),
         ge=0,
         allow_change=True,

@@ -59,15 +59,16 @@ class RunSettings(SettingsGroup):
         ge=1,
     )
     val_data: Data | None = setting(
-        "labelled shards for a kNN score during the run; segmentation shards give dense kNN's mIoU",
+        "validation images with labels or masks, which give top-1 or mIoU during the run: by kNN "
+        "in pretraining, and by the head in fine-tuning",
         None,
         several="DATA",
         may_change=True,
         repr=False,
     )
     eval_every: int | None = setting(
-        "steps between kNN scores (default: a twentieth of the run and at least an epoch; "
-        "a quarter of a short run)",
+        "steps between validation scores (default: a twentieth of the run and at least an epoch; "
+        "a quarter of a short run; a tenth in fine-tuning)",
         None,
         may_change=True,
         gt=0,

@@ -30,7 +30,12 @@ from outrigger.training.monitoring.step_metrics import StepRecord
 from outrigger.training.run_folder import STOP
 from outrigger.training.starting_networks import build_method
 from outrigger.training.trainer import Trainer
-from outrigger.training.training_data import fit_to_data, make_loader, open_data
+from outrigger.training.training_data import (
+    fit_to_data,
+    make_loader,
+    open_data,
+    split_for_validation,
+)
 from outrigger.tuning.shape_tracing import view_shapes
 from outrigger_data.errors import UserError
 
@@ -58,7 +63,7 @@ def measure(settings: Settings, generated: bool) -> dict[str, Any]:
     workers = job.default_workers() if settings.workers is None else settings.workers
     data = None if generated else open_data(settings)
     if data is not None:
-        settings, data = fit_to_data(settings, data)
+        settings, data = fit_to_data(settings, split_for_validation(settings, data)[0])
     method = build_method(settings, placement.stage, resumes=False)
     steps = range(WARM_UP_STEPS + MOST_STEPS)
 

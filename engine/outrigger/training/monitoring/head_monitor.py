@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from outrigger.checkpoint.best import Best
+from outrigger.checkpoint.best import BEST, Best, read_best
 from outrigger.checkpoint.format import find_checkpoint
 from outrigger.data.dataset import Dataset
 from outrigger.data.pixel_formats import for_evaluation
@@ -60,6 +60,11 @@ class HeadMonitor:
         self.val = held_out.read_as(data.pixels) if held_out else None
         if self.settings.val_data:
             self.val = _open_validation(method, data)
+        if not self.val and read_best(folder := self.settings.output_dir):
+            raise UserError(
+                f"the run's best checkpoint was chosen on --val-data, and no later one could "
+                f"replace it; give that again, or delete {folder / BEST}"
+            )
         self.fingerprint = self.val.fingerprint() if self.val else ""
         self._positions = spread_over(len(self.val or ()), self.settings.most_held_out)
         self._copy = EncoderCopy(method.student, self.settings.precision)
@@ -108,8 +113,12 @@ class HeadMonitor:
         collectives.barrier()  # rank 0 has said which is the best
         if not self.val or not (best := find_checkpoint(folder, as_result=True)):
             return
-        with self._copy.holding(best.tensors("student")) as network:
-            scores = self._score(network, range(len(self.val)), engine)
+        try:
+            with self._copy.holding(best.tensors("student")) as network:
+                scores = self._score(network, range(len(self.val)), engine)
+        except NoRoom:
+            log.warning("the classes are not scored: the devices have no room for the model")
+            return
         if collectives.rank() != 0:
             return
         by_class = sorted(scores.by_class.items(), key=lambda item: item[1])
@@ -136,7 +145,7 @@ class HeadMonitor:
 def _open_validation(method: FinetuneMethod[Any], data: Dataset) -> Dataset:
     """Return the labelled part of `--val-data`, in the model's pixel format. A collective."""
     settings = method.settings
-    val = open_on_ranks(settings.val_data, settings.access)
+    val = open_on_ranks(settings.val_data, settings.access.for_split("val"))
     val.check_cache(1, MOST_ROWS)
     check_single_images(val, "--val-data")
     if val.has_masks != data.has_masks or not union(val.sets).classes:
