@@ -16,6 +16,7 @@ import outrigger
 from outrigger.evaluation.prediction import decoding, scenes
 from outrigger.evaluation.prediction.mask_names import mask_names
 from outrigger.evaluation.prediction.predictor import Predictor
+from outrigger.runtime.distributed import collectives
 from support.task_runs import random_network, thresholding_network, write_task_run
 from support.volume_samples import nifti, series
 from support.weight_samples import pixel_format
@@ -118,6 +119,10 @@ def test_masks_have_their_inputs_stem_size_and_orientation(segmenter, tmp_path):
     assert (written.count, written.skipped) == (5, {})
     for name, truth in truths.items():
         assert_matches(read(out / name), np.where(truth, 200, 3))
+    outrigger.shard(new / "b", tmp_path / "shards", progress=False, workers=0)
+    assert outrigger.predict(segmenter, tmp_path / "shards", tmp_path / "again").count == 2
+    for file in (out / "b").iterdir():
+        np.testing.assert_array_equal(read(tmp_path / "again" / file.name), read(file))
     save(out / "notes.txt", b"mine")
     assert outrigger.predict(segmenter, new, out, workers=0, overwrite=True).count == 5
     assert (out / "notes.txt").read_bytes() == b"mine"
@@ -249,3 +254,22 @@ def test_mistakes_and_interruptions_cost_no_file(classifier, segmenter, tmp_path
     monkeypatch.setattr(Predictor, "_write_masks", interrupt)
     assert outrigger.main(["predict", segmenter, image, "--output", out]) == 130
     assert sorted(tmp_path.rglob("*")) == before and mine.read_bytes() == b"mine"
+
+
+def predict_on_the_gpu(classifier, segmenter, folder):
+    own = folder / str(collectives.rank())
+    for model, name in ((classifier, "out.csv"), (segmenter, "out")):
+        outrigger.predict(model, folder / "new", own / name, workers=0)
+
+
+def test_a_gpu_gives_the_cpus_answers(on_gpus, classifier, segmenter, tmp_path):
+    truths = {"small.png": blocks(32, 32), "wide.png": blocks(40, 120)}
+    for name, truth in truths.items():
+        save(tmp_path / "new" / name, truth * 255)
+    on_gpus(predict_on_the_gpu, classifier, segmenter, tmp_path)
+    for name, truth in truths.items():
+        assert_matches(read(tmp_path / "0/out" / name), np.where(truth, 200, 3))
+    cpu = outrigger.predict(classifier, tmp_path / "new", tmp_path / "cpu.csv", device="cpu")
+    for ours, theirs in zip(table(tmp_path / "0/out.csv"), table(cpu.path), strict=True):
+        assert ours["label"] == theirs["label"]
+        assert float(ours["confidence"]) == pytest.approx(float(theirs["confidence"]), abs=0.01)

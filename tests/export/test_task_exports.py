@@ -52,7 +52,9 @@ def onnx_logits(run, folder, inputs):
 
 
 def test_onnx_classifies_as_predict_does(tmp_path):
-    run = write_task_run(tmp_path / "run", random_network("classification", CLASSES))
+    run = write_task_run(
+        tmp_path / "run", random_network("classification", CLASSES, "test_vit", depth=1)
+    )
     image = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)
     Image.fromarray(image).save(file := tmp_path / "a.png")
     written = outrigger.predict(run, file, tmp_path / "out.csv", workers=0)
@@ -64,7 +66,7 @@ def test_onnx_classifies_as_predict_does(tmp_path):
 
 
 def test_onnx_segments_raw_values_as_predict_does(tmp_path):
-    network = random_network("segmentation", CLASSES, pixels=pixel_format())
+    network = random_network("segmentation", CLASSES, "test_vit", pixel_format(), depth=1)
     values = np.random.default_rng(0).integers(0, 4000, (32, 32, 13), np.uint16)
     tifffile.imwrite(
         file := tmp_path / "a.tif", values, photometric="minisblack", planarconfig="contig"

@@ -20,10 +20,12 @@ def write_task_run(folder, network):
     return folder
 
 
-def random_network(kind, classes, arch="test_resnet", pixels=None, mask_values=None):
+def random_network(kind, classes, arch="test_resnet", pixels=None, mask_values=None, **arguments):
     torch.manual_seed(0)
     task = TaskSpec(kind, list(classes), mask_values, HEAD if kind == "segmentation" else {})
-    network = trained(task_network(build_encoder(arch, 32, pixels=pixels), task))
+    network = trained(
+        task_network(build_encoder(arch, 32, pixels=pixels, model_args=arguments), task)
+    )
     if kind == "classification":
         torch.nn.init.normal_(network.head.weight, std=0.3)
     return network

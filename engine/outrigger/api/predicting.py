@@ -1,6 +1,7 @@
 """`outrigger.predict`, and the options of its command."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -25,6 +26,8 @@ from outrigger_data.terminal import TerminalObserver
 log = logging.getLogger(__name__)
 
 BATCH_SIZES = {"classification": 64, "segmentation": 8}
+MOST_VOLUME_WORKERS = 4
+"""By default. Each keeps two volumes ready."""
 
 
 class PredictOptions(Volumes, AccessSettings, DeviceOption):
@@ -48,7 +51,9 @@ class PredictOptions(Volumes, AccessSettings, DeviceOption):
         also=("-b",),
     )
     workers: Workers | None = setting(
-        "decoding processes (default: the cores, up to 16; 1 without a GPU)", None, also=("-j",)
+        "decoding processes (default: the cores, up to 16, or 4 for volumes; 1 without a GPU)",
+        None,
+        also=("-j",),
     )
     precision: InferencePrecision = setting(
         "of the model; auto is bf16 on a GPU that has it, fp16 on another, and fp32 on a CPU",
@@ -126,22 +131,21 @@ def _predict(options: PredictOptions, model: str) -> Predictions:
     to_view = segmenting.to_view(network) if is_segmenter else CentreCrop(spec.cropsize, CROP_PCT)
     decoder = Decoder(spec, task, to_view, data, options.axes)
     observer = _Recording()
-    predictor = Predictor(network, decoder, batch_size, workers, observer)
     with observer, staging.staged(out, is_segmenter, options.overwrite) as new:
         paths = [source for source in sources if source not in shards]
         files = inputs.find_files(paths, out, spec, bool(options.axes), observer)
-        found = chain(files, inputs.samples_of(data) if data else ())
+        if options.workers is None and any(file.has_slices for file in files):
+            workers = min(workers, MOST_VOLUME_WORKERS)
+        predictor = Predictor(network, decoder, batch_size, workers, observer)
+        found: Iterable[inputs.Input] = chain(files, inputs.samples_of(data) if data else ())
         if is_segmenter:
             predictor.segment(list(found), new)
         else:
             predictor.classify(found, len(files) + (len(data) if data else 0), new)
         if not predictor.predicted:
-            first = next((f"{name}: {why}" for name, why in observer.reasons.items()), None)
-            raise UserError(
-                f"no input was usable ({first}), so nothing was written"
-                if first
-                else f"found no image files under {some(paths)}; check the path"
-            )
+            reasons = (f"{name}: {why}" for name, why in observer.reasons.items())
+            first = next(reasons, "none holds an image")
+            raise UserError(f"no input was usable ({first}), so nothing was written")
     if blank := predictor.blank:
         log.warning(
             "the model's range (%s) leaves these nearly all black or white; check their units: %s",

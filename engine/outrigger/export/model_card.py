@@ -65,9 +65,10 @@ def model_card(
         if task.kind == "segmentation":
             output += ", for each pixel"
             width = task.head["cropwidth"] or width
+            largest = max(task.head["largest_whole"], *task.head["window"])
             summary += (
                 " Resize a whole image to the input's size, and its logits back, bilinearly. "
-                f"Cut one with a side over {task.head['largest_whole']:,} px into overlapping "
+                f"Cut one with a side over {largest:,} px into overlapping "
                 f"windows of {' × '.join(map(str, task.head['window']))} px first."
             )
     elif task:

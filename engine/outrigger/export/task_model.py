@@ -27,6 +27,8 @@ class TaskModel(nn.Module):
         return self.network.head
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if self.network.task.kind == "classification":  # ONNX loses track of a packed batch's size
+            return self.head(self.encoder(pixels)).float()
         return self.network.logits(pixels)
 
     def head_tensors(self) -> dict[str, Tensor]:

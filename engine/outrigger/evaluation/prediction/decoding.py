@@ -27,6 +27,7 @@ from outrigger_data.images.volumes import dicom, tiff_stacks
 from outrigger_data.images.volumes.nifti import read_nifti
 from outrigger_data.images.volumes.numpy_arrays import read_npy
 from outrigger_data.images.volumes.volume import Volume, check_size
+from outrigger_data.limits import LARGEST_WHOLE_SCENE
 from outrigger_data.progress import Skip
 
 LARGEST_HANDED_OVER = 1 << 21
@@ -50,7 +51,7 @@ class Decoded:
     input: Input
     sources: list[str] = field(default_factory=list)
     views: list[np.ndarray] = field(default_factory=list)
-    """One for each of `sources`, unless they go by windows."""
+    """One for each of `sources`, unless they go by windows. A single band is not yet repeated."""
     scenes: list[np.ndarray] = field(default_factory=list)
     """Those that do, at their own size. With neither, the input is a scene still unread."""
     shape: tuple[int, int] = (0, 0)
@@ -107,7 +108,8 @@ class Decoder:
             if self._is_scene(*decoded.shape):
                 decoded.scenes.append(image)
             else:
-                decoded.views.append(self.to_view(image, 0))
+                view = self.to_view(image, 0)[..., : image.shape[2]]
+                decoded.views.append(np.ascontiguousarray(view))
 
     def _is_scene(self, height: int, width: int) -> bool:
         is_segmenter = self.task.kind == "segmentation"
@@ -186,7 +188,8 @@ def skip_if_unfit(source: str, what: str = "image") -> Iterator[None]:
 
 def _stored_shape(stream: IO[bytes]) -> tuple[int, int]:
     """Return the height and width in the file's header, or zeros if it has none."""
-    if (isinstance(stream, BandStreams) or is_tiff(stream)) and (raster := open_raster(stream)):
+    is_raster = isinstance(stream, BandStreams) or is_tiff(stream)
+    if is_raster and (raster := open_raster(stream, most_pixels=LARGEST_WHOLE_SCENE)):
         return raster.height, raster.width
     stream.seek(0)
     # What is wrong with a file is reported when its pixels are read.

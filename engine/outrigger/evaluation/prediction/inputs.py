@@ -38,6 +38,11 @@ class Files:
     contents: tuple[Content, ...] = field(compare=False)
     volume: Format | None = None
 
+    @property
+    def has_slices(self) -> bool:
+        """As far as its format tells. One DICOM file or array is most often one image."""
+        return self.volume in ("nifti", "tiff") or len(self.paths) > 1
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -113,12 +118,14 @@ def _search(**options: Unpack[Options]) -> Conversion:
 def _in_folder(root: Path, out: Path, job: Conversion) -> list[str]:
     """Earlier predictions are left out, and so are the masks of a labelled set."""
     paths = list(without_stray_arrays(list(find_images(root, job)), Counter()))
-    if (within := out.resolve()) != (top := root.resolve()) and within.is_relative_to(top):
-        paths = [path for path in paths if not (top / path).is_relative_to(within)]
     folders = {above for path in paths for above in PurePosixPath(path).parents}
     masks = [
         one for one in folders if one.name in _MASK_FOLDERS and one.parent / "images" in folders
     ]
+    if (within := out.resolve()) != (top := root.resolve()) and within.is_relative_to(top):
+        paths = [path for path in paths if not (top / path).is_relative_to(within)]
+    if not paths:
+        raise UserError(f"found no image files under {root}; check the path")
     for folder in sorted(masks):
         log.info("%s is left out, as the masks of the images beside it", root / folder)
     return [path for path in paths if not path.startswith(tuple(f"{one}/" for one in masks))]

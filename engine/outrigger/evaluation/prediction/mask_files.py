@@ -1,6 +1,7 @@
 """Masks in the values of the user's own, and in a format that suits their input."""
 
 import gzip
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -91,7 +92,11 @@ def _write_nifti(stem: Path, input: Files, mask: np.ndarray) -> None:
         image = open_nifti(stream)[0]
     is_colour = mask.shape[4] == 3
     voxels = unstructured_to_structured(mask, names=list("RGB")) if is_colour else mask[..., 0]
-    shape = image.shape if np.prod(image.shape) == voxels.size else image.shape[:3]
+    shape = (
+        image.shape
+        if np.prod(image.shape) == voxels.size
+        else voxels.shape[: 3 + (mask.shape[3] > 1)]
+    )
     header = image.header.copy()
     header.set_data_dtype(voxels.dtype)
     header.set_intent("none" if is_colour else "label")
@@ -119,7 +124,7 @@ def _write_tiff(
         dtype=values.dtype,
         photometric="rgb" if values.ndim == 2 else "minisblack",
         compression="zlib",
-        bigtiff=np.prod(shape) * values.itemsize > _LARGEST_CLASSIC_TIFF,
+        bigtiff=math.prod(shape) * values.itemsize > _LARGEST_CLASSIC_TIFF,
         metadata=None,
         maxworkers=1,
         **options,  # type: ignore[arg-type]

@@ -105,12 +105,8 @@ class Predictor:
         window = segmenting.window_shape(self.network.task, *shape)
         if window != shape and not self._has_used_windows:
             self._has_used_windows = True
-            log.info(
-                "images with a side over %d px, such as %s, go by sliding windows of %d × %d px",
-                self.network.task.head["largest_whole"],
-                source,
-                *window[::-1],
-            )
+            size = " × ".join(map(str, window[::-1]))
+            log.info("images as large as %s go by sliding windows of %s px", source, size)
 
     @contextmanager
     def _decoded(
@@ -151,6 +147,7 @@ class Predictor:
             while waiting and len(waiting[0].views) <= len(results):
                 one = waiting.popleft()
                 yield one, [results.popleft() for _ in one.views]
+                one.views, one.scenes = [], []  # `in_workers` keeps its latest results alive
 
         for one in decoded:
             waiting.append(one)
@@ -166,7 +163,9 @@ class Predictor:
 
     @torch.no_grad()
     def _logits(self, views: list[np.ndarray]) -> Tensor:
-        logits = self.network([torch.from_numpy(np.stack(views)).to(self.network.scale.device)])
+        shape = *views[0].shape[:2], self.network.view_channels
+        pixels = torch.from_numpy(np.stack([np.broadcast_to(view, shape) for view in views]))
+        logits = self.network([pixels.to(self.network.scale.device)])
         if not logits.isfinite().all():
             raise NotFinite("the model's logits hold NaN or infinity; use an earlier checkpoint")
         return logits
