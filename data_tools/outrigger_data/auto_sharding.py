@@ -80,7 +80,8 @@ def _stored_set(place: Path, access: Access) -> ShardSet:
 def _report(folder: ImageFolder, file: Path, is_first_use: bool) -> None:
     report = json.loads(file.read_bytes())
     for note in report["notes"]:
-        log.info("%s: %s", folder.name, note)
+        if is_first_use or "--" in note:  # one that names a flag tells of a choice that was made
+            log.info("%s: %s", folder.name, note)
     listed = report["skipped"][: MOST_LISTED * is_first_use]
     for skip in listed:
         log.warning("%s: skipped %s", folder.name, skip)

@@ -29,13 +29,18 @@ class _Worker(SpawnProcess):
     _starting = threading.Lock()
 
     def start(self) -> None:
-        """Hide the main module, or the worker would run a script that has no `__main__` guard."""
+        """Hide the main module, or the worker would run a script that has no `__main__` guard.
+
+        It inherits a blocked SIGINT, so that Ctrl-C during its imports prints no traceback.
+        """
         with self._starting:
             main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
                 super().start()
             finally:
                 sys.modules["__main__"] = main
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Spawning(SpawnContext):

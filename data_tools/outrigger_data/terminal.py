@@ -70,6 +70,7 @@ class TerminalObserver(Observer):
                 self._progress.advance(task)
         finally:
             self._progress.remove_task(task)
+            self._progress.refresh()  # clears the line for what is logged next
 
     def skipped(self, skip: Skip) -> None:
         self._console.print(escaped(f"skipped {skip}"))

@@ -1,5 +1,7 @@
 """`Dataset.split`: a validation share of any data."""
 
+import gzip
+
 import pytest
 
 from outrigger.data.dataset import Dataset
@@ -52,6 +54,15 @@ def test_tiles_and_copies_stay_together_in_a_mix(tmp_path, access):
     scenes = [{int(key[2:]) // 4 for key in keys(part)} for part in (train, val)]
     assert (len(val), len(scenes[1]), scenes[0] & scenes[1]) == (16, 2, set())
     assert train.order(1, 0).samples == 16 * 3
+
+
+def test_gzipped_tars_are_split_through_the_cache(tmp_path, access):
+    tiles = (Sample((encoded(noise(n)),), ("png",), None, f"{n // 2}#slice={n}") for n in range(8))
+    tar = tmp_path / "out" / write_dataset(tiles, tmp_path / "out").shards[0].name
+    put(tmp_path / "a.tgz", gzip.compress(tar.read_bytes()))
+    _, val = Dataset([tmp_path / "a.tgz"], access).split(0.25)
+    val.check_cache(1, 2)
+    assert [int(key[-9:]) // 2 for key in keys(val)] in [[n, n] for n in range(4)]
 
 
 def test_a_set_with_nothing_held_out_keeps_its_classes(tmp_path, access):

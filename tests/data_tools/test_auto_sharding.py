@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -28,7 +29,7 @@ from outrigger_data.storage.access import Access
 from support.jobs import Job, errors, on_hosts
 from support.mask_samples import label_maps, stripes
 from support.measured_sets import write_scenes
-from support.shard_samples import encoded, noise, put
+from support.shard_samples import encoded, noise, put, stock_samples
 
 
 def photos(root, folders=("cat", "dog"), count=3, first=0):
@@ -172,6 +173,10 @@ def test_layouts_and_splits(tmp_path, access):
         label_maps(tmp_path / root, stripes(3, 7), str(n))
     assert opened("masked", "val").sets[0].mask_values == [3, 7]
     assert [len(opened("parts", split)) for split in (None, "val")] == [2, 1]
+    (sample,) = stock_samples(Path(opened("parts", "val").tars[0].file.address).parent)
+    assert sample["source"] == "val/images/3.png"
+    with pytest.raises(UserError, match="give one of them"):
+        opened("parts", "all")
     photos(tmp_path / "split", ("train/a", "train/b", "val/a"), 1)
     assert [len(opened("split", split)) for split in (None, "val", "all")] == [2, 1, 3]
     put(photos(tmp_path / "yolo", ["images"]) / "labels/0.txt", b"0 .5 .5 .1 .1")
@@ -213,6 +218,23 @@ def test_workers_do_not_run_the_user_s_script_again(tmp_path):
         "from outrigger_data.process_pool import ordered_map\nprint(*ordered_map(abs, [-1, 2], 2))"
     )
     assert subprocess.check_output([sys.executable, script], env=os.environ) == b"1 2\n"
+
+
+def terminate_while_sharding():
+    def read(*arguments, real=single_images._read):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.05)
+        return real(*arguments)
+
+    single_images._read = read
+
+
+def test_a_signal_ends_every_rank_with_one_message(tmp_path):
+    flags = "--data", photos(tmp_path / "in", count=20), "--cache-dir", tmp_path / "cache"
+    with Job(tmp_path, on_hosts(2), *flags, prepare=terminate_while_sharding) as job:
+        codes, output = job.finish()
+    assert (codes, output.count("interrupted"), errors(output)) == ([130, 130], 1, [])
+    assert not list((tmp_path / "cache").rglob("*.tar"))
 
 
 def test_a_run_resumes_without_its_cache_and_not_with_other_images(tmp_path):

@@ -42,7 +42,8 @@ class FolderContents:
         workers = min(cores, max(self.images // _IMAGES_A_WORKER, self.bytes // _BYTES_A_WORKER))
         options = Options(pixels=pixels, workers=workers, observer=observer)
         if self.has_masks:
-            return shard_segmentation(MaskSource(self.root, split=self.split), out, **options)
+            source = MaskSource(self.root, split=self.split)
+            return shard_segmentation(source, out, paths_from=self.root, **options)
         try:
             return shard_folder(self.root, out, split=self.split, **options)
         except UnclearClasses as error:
@@ -92,8 +93,6 @@ def look_through(root: Path, split: str | None, cache: Path, observer: Observer)
         for name in chain(NAME_FILES, (str(file.relative_to(root / prefix)) for file in lists)):
             stamp(prefix + name)
     is_published = has_masks and any(name != "label-maps" for _, name in layouts)
-    if split == ALL and (is_published or (has_masks and len(layouts) > 1)):
-        split = None  # each split has a layout of its own, and the summary says which was read
-    elif split and not is_published and not splits_of_images(paths):
+    if split and not (split != ALL if is_published else splits_of_images(paths)):
         split = None
     return FolderContents(root, digest.hexdigest(), len(paths), size, has_masks, split)

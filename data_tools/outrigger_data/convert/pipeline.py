@@ -90,6 +90,7 @@ class Conversion:
     facts: list[tuple[str, str]] = field(default_factory=list, init=False)
     skipped: Counter[str] = field(default_factory=Counter, init=False)
     mask_values: list[MaskValue] | None = field(default=None, init=False)
+    source_prefix: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
         if (self.val_share is None) != (self.val_out is None):
@@ -249,7 +250,7 @@ class Conversion:
         return Summary(indexes[0], self.skipped, self.notes, self.facts, *indexes[1:])
 
     def _noted(self, sample: Sample) -> Sample:
-        sample = replace(sample, source=self.pseudonyms.applied(sample.source))
+        sample = replace(sample, source=self.pseudonyms.applied(self.source_prefix + sample.source))
         for remark in sample.remarks:
             self._remarks[remark] += 1
             self._examples.setdefault(remark, sample.source)

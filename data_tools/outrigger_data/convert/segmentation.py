@@ -54,10 +54,19 @@ _Item = tuple[_Scene, Contents]
 
 
 def shard_segmentation(
-    source: MaskSource, out: Path, *, tiling: Tiling | None = None, **options: Unpack[Options]
+    source: MaskSource,
+    out: Path,
+    *,
+    tiling: Tiling | None = None,
+    paths_from: Path | None = None,
+    **options: Unpack[Options],
 ) -> Summary:
+    """A sample's `source` is its path from `paths_from`, or else from the layout's root."""
     job = Conversion(out, **options)
     found = survey(source, job, instances=False)
+    if paths_from and found.root != paths_from:
+        job.source_prefix = printable(f"{found.root.relative_to(paths_from).as_posix()}/")
+        job.facts.append(("read", f"only {job.source_prefix}; see --split"))
     asked = _void(found) if source.ignore is None else source.ignore
     ignored = {*asked, *nodata_of(found.masks, found.names or {})}
     classes, named = _name_values(found, ignored, job)

@@ -90,7 +90,8 @@ def _with_rows(tar: Tar, kept: np.ndarray, access: Access) -> Tar:
     table = _stored(_table(tar, access)[kept])
     file = access.keep(f"{digest(table):032x}.npy", table)
     shard = replace(tar.shard, samples=int(kept.sum()), offsets_crc32=zlib.crc32(table))
-    return replace(tar, shard=shard, table=Local(str(file), access.patience))
+    unlisted = tar.unlisted + len(kept) - shard.samples
+    return replace(tar, shard=shard, table=Local(str(file), access.patience), unlisted=unlisted)
 
 
 def _stored(array: np.ndarray) -> bytes:

@@ -53,6 +53,8 @@ class Tar:
     """Makes its samples' keys unique in the data set."""
     origin: str = ""
     """The user's folder of images, if it was sharded from one into the cache."""
+    unlisted: int = 0
+    """How many samples it holds besides those of its table, which a split has cut down."""
 
     @property
     def size(self) -> int:

@@ -328,7 +328,7 @@ def _places(tar: Tar, row: np.void) -> list[Place]:
 
 
 def _bytes_per_sample(tars: list[Tar]) -> float:
-    return sum(tar.size for tar in tars) / sum(tar.shard.samples for tar in tars)
+    return sum(tar.size for tar in tars) / sum(tar.shard.samples + tar.unlisted for tar in tars)
 
 
 @lru_cache(maxsize=8192)  # two blocks for each row of a 4,096-row batch: under 64 MB

@@ -75,6 +75,7 @@ class AccessSettings(SettingsGroup):
 
     @property
     def access(self) -> Access:
-        converted: Any = self.image_key, self.cache_dir, self.cache_size
         names = PixelSettings.model_fields if isinstance(self, PixelSettings) else ()
-        return Access(*converted, pixel_flags=tuple((name, getattr(self, name)) for name in names))
+        flags = tuple((name, getattr(self, name)) for name in names)
+        converted: Any = {"cache_dir": self.cache_dir, "cache_size": self.cache_size}
+        return Access(self.image_key, pixel_flags=flags, **converted)

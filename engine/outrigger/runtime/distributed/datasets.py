@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from outrigger.data.dataset import Dataset
-from outrigger.runtime.distributed import collectives, watchdog
+from outrigger.runtime.distributed import collectives, stop_requests, watchdog
 from outrigger_data.shards.opening import Sources
 from outrigger_data.shards.work_sharing import RankGroup
 from outrigger_data.storage.access import Access
@@ -24,7 +24,8 @@ def open_on_ranks(
         len(collectives.host_ranks()),
         min(collectives.host_ranks()),
     )
-    data = Dataset(sources, access, group, repeats=repeats)
+    with stop_requests.signals_as_interrupts():
+        data = Dataset(sources, access, group, repeats=repeats)
     data.check_files()
     return data
 

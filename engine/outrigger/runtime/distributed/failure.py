@@ -26,6 +26,7 @@ from outrigger_data.storage.redaction import with_urls_redacted
 
 log = logging.getLogger(__name__)
 
+INTERRUPTED = 130
 POLL_SECONDS = 0.5
 LINGER_SECONDS = 3.0
 """How long a rank that is leaving waits for the others to write their stacks."""
@@ -80,7 +81,9 @@ def _watch(neighbour: tuple[int, psutil.Process] | None, done: threading.Event) 
         store = collectives.store()
         while not done.wait(POLL_SECONDS):
             if store.check(["failed"]):
-                leave("error: another rank has failed")
+                # A rank that waits in a collective cannot hear its own interrupt.
+                code = INTERRUPTED if store.check(["interrupted"]) else 1
+                leave("error: another rank has failed", code)
             if neighbour and not is_alive(neighbour[1]):
                 leave(f"error: {collectives.name(neighbour[0])} has died")
     except dist.DistError:
@@ -95,7 +98,9 @@ def leave(message: str, code: int = 1, name_the_silent: bool = False) -> NoRetur
     try:
         writing = _in_background(lambda: log.debug("%s\n%s", message, _stacks()))
         answered = threading.Event()
-        conferring = _in_background(partial(_confer, message, name_the_silent, writing, answered))
+        conferring = _in_background(
+            partial(_confer, message, code, name_the_silent, writing, answered)
+        )
         if answered.wait(2 * LINGER_SECONDS):
             conferring.join()
         elif collectives.rank() == spokesman():
@@ -105,11 +110,17 @@ def leave(message: str, code: int = 1, name_the_silent: bool = False) -> NoRetur
 
 
 def _confer(
-    message: str, name_the_silent: bool, writing: threading.Thread, answered: threading.Event
+    message: str,
+    code: int,
+    name_the_silent: bool,
+    writing: threading.Thread,
+    answered: threading.Event,
 ) -> None:
     ranks = range(collectives.world_size())
     with suppress(dist.DistError):
         store = collectives.store()
+        if code == INTERRUPTED:
+            store.set("interrupted", "")
         speaks = store.add("failed", 1) == 1
         answered.set()
         if speaks:

@@ -1,9 +1,10 @@
 """Requests to save and stop: signals, a STOP file, a time limit. The loop shares them."""
 
 import signal
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,10 @@ EXPLANATIONS = {
     Reason.TIME_LIMIT: "--time-limit has passed",
     Reason.LAUNCHER_GONE: "the launcher has ended",
 }
+
+
+owns_process = threading.Event()
+"""Set where a failure of the job ends the process, and so not in a program that calls `embed`."""
 
 
 @cache
@@ -63,6 +68,23 @@ def ignore_further_requests() -> None:
     """For a rank that is already leaving: dying of another signal would fail a job that saved."""
     for number in set(SIGNALS) - {signal.SIGINT}:
         signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """For slow work that has to clear up. A launcher passes Ctrl-C on as SIGTERM."""
+
+    def interrupt(*_: object) -> None:
+        ignore_further_requests()
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    # A plug-in may open data inside the loop, whose handler saves a checkpoint.
+    is_unhandled = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    may_handle = owns_process.is_set() and is_main and is_unhandled
+    with handling_signals(interrupt) if may_handle else nullcontext():
+        yield
 
 
 class StopRequests:

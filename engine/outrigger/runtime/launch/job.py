@@ -131,6 +131,7 @@ def run_rank(
     patience = max(timeout, RENDEZVOUS_SECONDS)
     rendezvous(asked_device, patience, mistake)
     logs.start(collectives.rank())
+    stop_requests.owns_process.set()
     try:
         device = take_device()
         with failure.watching_peers():
@@ -140,7 +141,7 @@ def run_rank(
             collectives.barrier()
         collectives.barrier()  # no rank may go while another still watches it
     except KeyboardInterrupt:
-        failure.leave("interrupted", 130)
+        failure.leave("interrupted", failure.INTERRUPTED)
     except Exception as error:
         line = explain(error)
         who = collectives.name(collectives.rank())
