@@ -66,3 +66,24 @@ def test_an_encoder_that_ends_in_no_grid_is_refused(arch):
     encoder = build_encoder(arch, 224)
     with pytest.raises(UserError, match=f"{arch} gives no feature map"):
         Backbone(encoder.module).map_width(encoder.spec)
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "layers", "sides"),
+    [
+        ("torchvision:resnet18", 256, "layer1.1 layer2.1 layer3.1", [64, 32, 16, 8]),
+        ("vit_tiny_patch16_224", 32, "blocks.2 blocks.5 blocks.8", [2, 2, 2, 2]),
+        ("small_swin", 32, "layers.0.blocks.1 layers.1.blocks.0", [8, 4, 4]),
+    ],
+)
+def test_the_maps_that_trained_heads_read_stay_the_same(arch, size, layers, sides):
+    register_models()
+    with torch.device("meta"):
+        encoder = build_encoder(arch, size)
+        backbone = Backbone(encoder.module)
+        taps = backbone.taps(encoder.spec)
+        maps = backbone.feature_maps(torch.zeros(2, 3, size, size), taps)
+    assert [tap.layer for tap in taps] == layers.split()
+    widths = [*(tap.width for tap in taps), encoder.width]
+    assert [one.shape for one in maps] == [(2, w, s, s) for w, s in zip(widths, sides, strict=True)]
+    assert not any(layer._forward_hooks for layer in encoder.module.modules())

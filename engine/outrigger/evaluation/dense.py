@@ -55,7 +55,7 @@ class Scores:
         return fmean(iou for iou in self.class_iou.values() if iou is not None)
 
     def write_sheet(self, file: Path) -> None:
-        width, height = (max(row[0].size[axis] for row in self.examples) for axis in (0, 1))
+        width, height = np.max([(1, 1), *(row[0].size for row in self.examples)], axis=0).tolist()
         titles = "image", "truth", "prediction"
         write_sheet(file, titles, self.examples, (width, height), list(self.class_iou))
 

@@ -1,5 +1,6 @@
 """Fine-tuning for semantic segmentation: cross-entropy and Dice on a light head."""
 
+import logging
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from outrigger.methods.losses.pixel_losses import class_areas, cross_entropy_and
 from outrigger.methods.segmentation.settings import SegmentationSettings
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.encoders import Encoder
+from outrigger.models.network import Network
+
+log = logging.getLogger(__name__)
+
+MOST_SHRINKING = 8
 
 
 class Segmentation(FinetuneMethod[SegmentationSettings]):
@@ -19,6 +25,16 @@ class Segmentation(FinetuneMethod[SegmentationSettings]):
     supervision = "masks"
     task_kind = "segmentation"
     _divisors: Tensor
+
+    def __init__(self, settings: SegmentationSettings, student: Network) -> None:
+        super().__init__(settings, student)
+        if settings.window and (height := settings.window[0]) > MOST_SHRINKING * settings.cropsize:
+            log.warning(
+                "images %d px high are shrunk to %d px, which loses small objects; raise "
+                "--cropsize, or cut scenes up with `outrigger shard segmentation --tile`",
+                height,
+                settings.cropsize,
+            )
 
     @staticmethod
     def head_arguments(settings: SegmentationSettings, encoder: Encoder) -> dict[str, Any]:
