@@ -5,19 +5,17 @@
 FOLDER needs 12 GB. Memory is the resident size of the command and its two workers together.
 """
 
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import simplejpeg
 import tifffile
 from pyarrow import parquet
+
+from benchmarks.support.commands import peak_memory
 
 SIDE, TILE = 20_000, 512
 RANDOM = np.random.default_rng(0)
@@ -40,16 +38,7 @@ def write_table(file: Path) -> None:
 
 
 def measure(*arguments: object) -> str:
-    command = [sys.executable, "-m", "outrigger", "shard", *map(str, arguments), "-j", "2"]
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(True))))
-        time.sleep(0.02)
-    if process.returncode:
-        sys.exit(process.returncode)
-    return f"{peak / 1e6:.0f} MB, {time.perf_counter() - started:.0f} s"
+    return peak_memory("shard", *arguments, "-j", 2)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def classifier(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def segmenter(tmp_path_factory):
-    return write_task_run(tmp_path_factory.mktemp("segmenter"), thresholding_network([3, 200]))
+    return write_task_run(tmp_path_factory.mktemp("segmenter"), thresholding_network([3, 700]))
 
 
 def measured_segmenter(folder, pixels, values=(0, 1)):
@@ -118,7 +118,7 @@ def test_masks_have_their_inputs_stem_size_and_orientation(segmenter, tmp_path):
     assert {str(file.relative_to(out)) for file in out.rglob("*.*")} == truths.keys()
     assert (written.count, written.skipped) == (5, {})
     for name, truth in truths.items():
-        assert_matches(read(out / name), np.where(truth, 200, 3))
+        assert_matches(read(out / name), np.where(truth, 700, 3))
     outrigger.shard(new / "b", tmp_path / "shards", progress=False, workers=0)
     assert outrigger.predict(segmenter, tmp_path / "shards", tmp_path / "again").count == 2
     for file in (out / "b").iterdir():
@@ -268,7 +268,7 @@ def test_a_gpu_gives_the_cpus_answers(on_gpus, classifier, segmenter, tmp_path):
         save(tmp_path / "new" / name, truth * 255)
     on_gpus(predict_on_the_gpu, classifier, segmenter, tmp_path)
     for name, truth in truths.items():
-        assert_matches(read(tmp_path / "0/out" / name), np.where(truth, 200, 3))
+        assert_matches(read(tmp_path / "0/out" / name), np.where(truth, 700, 3))
     cpu = outrigger.predict(classifier, tmp_path / "new", tmp_path / "cpu.csv", device="cpu")
     for ours, theirs in zip(table(tmp_path / "0/out.csv"), table(cpu.path), strict=True):
         assert ours["label"] == theirs["label"]

@@ -216,4 +216,8 @@ def _decoded(stream: IO[bytes], reading: Reading) -> Raster:
         as_stored = stored.mode in ("RGBA", "LA")
     image = stored if as_stored else photos.opaque(stored)[0]
     lossy = decoding.extension(stored) in LOSSY
-    return InMemory(np.asarray(image), lossy=lossy, turn=decoding.upright_turn(stored))
+    values = np.empty((image.height, image.width, len(image.getbands())), np.uint8)
+    for top in range(0, image.height, 256):  # np.asarray of a whole scene makes two copies
+        rows = image.crop((0, top, image.width, min(top + 256, image.height)))
+        values[top : top + 256] = np.atleast_3d(np.asarray(rows))
+    return InMemory(values, lossy=lossy, turn=decoding.upright_turn(stored))

@@ -42,7 +42,11 @@ def write_mask(
     )
     fits_png = values.dtype == np.uint8 or (values.dtype == np.uint16 and values.ndim == 1)
     if fits_png and not (is_raster or tags):
-        Image.fromarray(np.concatenate(list(strips))).save(_file(stem, ".png"), compress_level=3)
+        mask, top = Image.new(Image.fromarray(values[None]).mode, shape[::-1]), 0
+        for strip in strips:
+            mask.paste(Image.fromarray(strip), (0, top))
+            top += len(strip)
+        mask.save(_file(stem, ".png"), compress_level=3)
         return
     file, whole = _file(stem, ".tif"), (*shape, *values.shape[1:])
     try:
