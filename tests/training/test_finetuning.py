@@ -143,7 +143,7 @@ def test_mistakes_are_named(ranks, start, tmp_path):
 def test_the_defaults_suit_any_amount_of_data(samples, ranks_):
     plain = ClassificationSettings(**PLACES)
     vit, cnn = (
-        plain.with_defaults(plain.fitted_to(TaskFacts(samples, ranks_, *encoder)))
+        plain.with_defaults(plain.fitted_to(TaskFacts(samples, ranks_, *encoder, {})))
         for encoder in ((False, 12), (True, 4))
     )
     assert vit.batch_size % ranks_ == 0 and vit.batch_size <= samples / 2

@@ -120,7 +120,7 @@ def _for_finetuning(
 
 
 def _named_weights(settings: Settings) -> Weights | None:
-    if settings.starting_weights in (None, "timm"):
+    if settings.pretrained in (None, "none", "timm"):
         return None
     with torch.device("meta"), torch.random.fork_rng(devices=[]):
         return find_weights(str(settings.pretrained))
