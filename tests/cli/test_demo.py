@@ -2,19 +2,24 @@
 
 import json
 import re
+import sys
 
 import timm
 import torch
 
 import outrigger
 from support.harness import Result
-from support.jobs import in_fresh_process, on_hosts, train
+from support.jobs import in_fresh_process, on_hosts
 
 
-def test_the_demo_learns_and_its_export_loads_in_plain_timm(tmp_path, monkeypatch, capsys):
+def run(words):
+    sys.exit(outrigger.main(words))
+
+
+def test_the_demo_learns_predicts_and_its_export_loads_in_plain_timm(tmp_path, monkeypatch, capsys):
     def launch(arguments, ranks):
-        assert arguments[:3] == ["-m", "outrigger", "train"]
-        in_fresh_process(tmp_path, on_hosts(ranks), train, arguments[3:], None, seconds=400)
+        assert arguments[:2] == ["-m", "outrigger"]
+        in_fresh_process(tmp_path, on_hosts(ranks), run, arguments[2:], seconds=400)
         return 0
 
     monkeypatch.chdir(tmp_path)
@@ -25,6 +30,7 @@ def test_the_demo_learns_and_its_export_loads_in_plain_timm(tmp_path, monkeypatc
     assert "images are generated" in output
     before, after = re.search(r"([\d.]+)% before training, ([\d.]+)% after", output).groups()
     assert float(after) > float(before) + 10
+    assert float(re.search(r"([\d.]+)% of .*val.csv is right", output)[1]) > float(before) + 10
     given = json.loads((tmp_path / "runs/demo/run/ds_config.json").read_text())
     assert given["zero_optimization"]["stage"] == 2
     assert given["train_batch_size"] == 2 * given["train_micro_batch_size_per_gpu"]

@@ -1,6 +1,5 @@
 import json
 import resource
-import runpy
 from pathlib import Path
 
 import onnxruntime
@@ -31,8 +30,6 @@ from support.weight_samples import (
     write_run,
     write_timm_folder,
 )
-
-EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
 def run_of(folder, arch, size=32, **options):
@@ -108,18 +105,23 @@ def test_onnxruntime_gives_our_features_at_any_batch(tmp_path, arch, size, cells
     assert str(Path(timm.__file__).parent).encode() not in out.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("example", "arch", "out"), [("smp", "resnet18", "out"), ("deeplab", "resnet50", "out.pth")]
-)
-def test_the_segmentation_examples_train_a_step_from_the_exported_weights(
-    tmp_path, monkeypatch, capsys, example, arch, out
-):
-    run, module = run_of(tmp_path, arch, output_stride=16)
-    monkeypatch.setattr("sys.argv", ["", str(out := export(run, tmp_path / out))])
-    build = runpy.run_path(str(EXAMPLES / f"segment_{example}.py"), run_name="__main__")["build"]
-    assert capsys.readouterr().out.startswith("loss ")
-    model = build(out, 2)
-    assert_same_weights(model[0].encoder.model if example == "smp" else model.backbone, module)
+def test_an_export_is_the_encoder_of_a_u_net_in_segmentation_models_pytorch(tmp_path):
+    import segmentation_models_pytorch as smp
+
+    run, module = run_of(tmp_path, "resnet18", output_stride=16)
+    name = f"local-dir:{export(run, tmp_path / 'out')}"
+    encoder = smp.Unet("tu-resnet18", encoder_weights=None).encoder.model
+    encoder.load_state_dict(timm.create_model(name, True, features_only=True).state_dict())
+    assert_same_weights(encoder, module)
+
+
+def test_a_weight_file_is_the_backbone_of_torchvisions_deeplab(tmp_path):
+    from torchvision.models.segmentation import deeplabv3_resnet50
+
+    run, module = run_of(tmp_path, "resnet50", output_stride=16)
+    backbone = deeplabv3_resnet50(weights_backbone=None).backbone
+    backbone.load_state_dict(torch.load(export(run, tmp_path / "out.pth")))
+    assert_same_weights(backbone, module)
 
 
 def test_an_export_whose_output_differs_is_not_kept(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """`outrigger demo`: the whole path on generated images, as the commands that a user would type."""
 
+import csv
 import json
 import shlex
 from itertools import count
@@ -23,10 +24,11 @@ RECIPES = {
     "seed": "-b 96 --epochs 3 --warmup-epochs 0 --lr 0.01 --crop-min 0.4 --queue 1024 "
     "--distill-t 0.05",
 }
+FINETUNING = "--ranks 1 --precision fp32 --no-compile --iters 30 --eval-every 30"
 
 
 class DemoOptions(SettingsGroup):
-    """Generate a small image set, shard it, train on two ranks and export.
+    """Generate a small image set, pretrain on two ranks, export, fine-tune and predict.
 
     outrigger demo
     """
@@ -71,13 +73,13 @@ def _unused_folder() -> Path:
 def _demonstrate(method: str, folder: Path, device: list[str]) -> None:
     images, shards, run = folder / "images", folder / "shards", folder / "run"
     print(f"The demo's images are generated patterns, not photographs. They go in {images}.")
-    demo_images.write_classes(images / "val", per_class=100, seed=1)
+    demo_images.write_classes(images / "val", per_class=60, seed=1)
     _run("shard", "folder", images / "val", shards / "val")
     if method == "semcl":
         demo_images.write_scenes(images / "train", count=960, seed=0)
         _run("shard", "masks", images / "train", shards / "train", "--layout", "label-maps")
     else:
-        demo_images.write_classes(images / "train", per_class=400, seed=0)
+        demo_images.write_classes(images / "train", per_class=360, seed=0)
         _run("shard", "folder", images / "train", shards / "train")
 
     def train(method: str, *flags: str | Path) -> None:
@@ -93,6 +95,16 @@ def _demonstrate(method: str, folder: Path, device: list[str]) -> None:
         train(method, "--output-dir", run)
     _run("export", run, folder / "export")
 
+    labelled, classifier, predictions = (
+        images / "labelled",
+        folder / "classifier",
+        folder / "val.csv",
+    )
+    demo_images.write_classes(labelled, per_class=20, seed=2)
+    places = "--data", labelled, "--output-dir", classifier
+    _run("finetune", run, *places, *FINETUNING.split(), *device)
+    _run("predict", classifier, images / "val", "--output", predictions, *device)
+
     before, *_, after = (
         json.loads(line)["top1"] for line in (run / "knn.jsonl").read_bytes().splitlines()
     )
@@ -102,6 +114,11 @@ def _demonstrate(method: str, folder: Path, device: list[str]) -> None:
     print(
         f"kNN top-1 on the generated images: {before:.1f}% before training, {after:.1f}% after "
         f"(chance: {100 / len(demo_images.PATTERNS):.1f}%)"
+    )
+    with predictions.open(newline="", encoding="utf-8-sig") as lines:
+        hits = [row["label"] == Path(row["source"]).parent.name for row in csv.DictReader(lines)]
+    print(
+        f"Fine-tuned on 20 labels a class, {sum(hits) / len(hits):.1%} of {predictions} is right."
     )
 
 

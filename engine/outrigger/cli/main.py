@@ -14,14 +14,15 @@ from outrigger_data.errors import UserError
 from outrigger_data.escaping import as_text, respelling
 
 DESCRIPTION = """\
-Self-supervised pretraining of image encoders, on DeepSpeed. To adapt DINOv2 to your own images:
+Self-supervised pretraining of image encoders, on DeepSpeed. To adapt DINOv2 to your own images,
+fine-tune it on a few labels, and use the result:
 
-  outrigger shard folder images/ shards/
-  outrigger train --pretrained facebook/dinov2-small --data shards/ --output-dir runs/a
-  outrigger export runs/a exported/"""
+  outrigger train --pretrained facebook/dinov2-small --data unlabelled/ --output-dir runs/a
+  outrigger finetune runs/a --data labelled/ --output-dir runs/b
+  outrigger predict runs/b new/ --output predictions.csv"""
 
 COMMANDS = {
-    "demo": "generate a small image set, shard it, train on two ranks and export",
+    "demo": "generate a small image set, pretrain on two ranks, fine-tune and predict",
     "doctor": "check the versions, GPUs and collectives, and train for a few steps",
     "shard": "turn images into WebDataset shards",
     "index": "index tars that another tool wrote, unchanged",
