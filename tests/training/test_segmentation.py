@@ -12,7 +12,7 @@ from outrigger.data.dataset import Dataset
 from outrigger.data.segmentation_survey import survey_segmentation
 from outrigger.data.views import View, draw_box
 from outrigger.evaluation.segmenting import segment
-from outrigger.methods.losses.pixel_losses import cross_entropy_and_dice
+from outrigger.methods.losses.pixel_losses import class_weights, cross_entropy_and_dice
 from outrigger.models.pretrained.loading import load_task_network
 from outrigger.models.task_networks import TaskNetwork
 from outrigger.models.task_spec import TaskSpec
@@ -44,8 +44,10 @@ def test_the_losses_are_those_of_their_definitions():
         for number in mask[mask >= 0].unique():
             said, true = probabilities[number][mask >= 0], mask[mask >= 0] == number
             dice += 1 - 2 * (said * true).sum() / (said.sum() + true.sum())
-    expected = F.cross_entropy(logits, masks, ignore_index=-1, reduction="sum"), dice
-    torch.testing.assert_close(cross_entropy_and_dice(logits, masks), expected)
+    weights = class_weights(torch.tensor([16, 4, 1, 0]), 0.5)
+    assert weights[:3].tolist() == [0.75, 1.5, 3]
+    expected = F.cross_entropy(logits, masks, weights, ignore_index=-1, reduction="sum"), dice
+    torch.testing.assert_close(cross_entropy_and_dice(logits, masks, weights), expected)
 
 
 def test_uneven_void_gives_one_update_on_any_ranks_and_with_accumulation(ranks, tmp_path):

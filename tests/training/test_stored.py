@@ -40,7 +40,7 @@ FIRST_SETTINGS = {
     "distill": f"{SHARED} scale_lr decay_norm_bias patch_loss patch_weight pooled_weight "
     "warmup_ratio momentum",
     "classification": f"{FINETUNING} label_smoothing class_balance",
-    "segmentation": f"{FINETUNING} dice_weight window largest_whole",
+    "segmentation": f"{FINETUNING} class_balance dice_weight window largest_whole",
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from outrigger.data.views import View
 from outrigger.methods.base import Losses
 from outrigger.methods.finetuning import FinetuneMethod
-from outrigger.methods.losses.pixel_losses import class_areas, cross_entropy_and_dice
+from outrigger.methods.losses.pixel_losses import class_areas, class_weights, cross_entropy_and_dice
 from outrigger.methods.segmentation.settings import SegmentationSettings
 from outrigger.methods.step import MicroBatch, Step
 from outrigger.models.encoders import Encoder
@@ -24,7 +24,7 @@ class Segmentation(FinetuneMethod[SegmentationSettings]):
     Settings = SegmentationSettings
     supervision = "masks"
     task_kind = "segmentation"
-    _divisors: Tensor
+    _of_step: tuple[Tensor, Tensor, Tensor]
 
     def __init__(self, settings: SegmentationSettings, student: Network) -> None:
         super().__init__(settings, student)
@@ -52,22 +52,23 @@ class Segmentation(FinetuneMethod[SegmentationSettings]):
     def student_losses(self, output: Tensor, targets: Any, micro: MicroBatch) -> Losses:
         """`output` is `(rows, classes, H, W)`. Each term is a mean over the whole step."""
         if micro.number == 0:
-            self._divisors = self._step_divisors(micro.step)
-        (pixels, regions), masks = self._divisors, micro.masks[0]
-        cross_entropy, dice = cross_entropy_and_dice(output, masks)
+            self._of_step = self._weights_and_divisors(micro.step)
+        (weights, pixels, regions), masks = self._of_step, micro.masks[0]
+        cross_entropy, dice = cross_entropy_and_dice(output, masks, weights)
         terms = {
             "cross_entropy": cross_entropy / pixels,
             "dice": self.settings.dice_weight * dice / regions,
         }
         return Losses(terms, score=(output.detach().max(dim=1).indices == masks).sum() / pixels)
 
-    def _step_divisors(self, step: Step) -> Tensor:
-        """Return the step's valid pixels, and its pairs of an image and a class that it has.
+    def _weights_and_divisors(self, step: Step) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the step's class weights, its valid pixels, and its images' classes in total.
 
-        Both are for each micro-batch of each rank, since the engine takes the mean over those.
+        The counts are for each micro-batch of each rank, since the engine averages over those.
         """
         classes, micros = len(self.settings.class_names), step.micro_batches
         areas = torch.cat([class_areas(micro.masks[0], classes) for micro in micros])
-        totals = step.sum(torch.stack([areas.sum(), (areas > 0).sum()]))
+        totals = step.sum(torch.stack([areas.sum(dim=0), (areas > 0).sum(dim=0)]))
         parts = self.settings.effective_batch // len(micros[0].masks[0])
-        return totals.clamp(min=1) / parts
+        pixels, regions = totals.sum(dim=1).clamp(min=1) / parts
+        return class_weights(totals[0], self.settings.class_balance), pixels, regions

@@ -21,12 +21,19 @@ class SegmentationSettings(FinetuneSettings):
         "batch_size": 12,
         "crop_min": 0.5,
     }
-    adapting_lr: ClassVar[AdaptingLr] = AdaptingLr(1e-3, 1e-4, new_heads=5e-3)
+    adapting_lr: ClassVar[AdaptingLr] = AdaptingLr(2e-3, 1e-4, new_heads=8e-3)
     batches: ClassVar[dict[int, int]] = {0: 12, 5_000: 24, 100_000: 48}
     most_held_out: ClassVar[int] = 500
 
+    class_balance: float = setting(
+        "a pixel's weight in the cross-entropy is its class's frequency in the step to minus this "
+        "power: 0 weighs all pixels alike, and 1 all classes",
+        0.5,
+        ge=0,
+        le=1,
+    )
     dice_weight: float = setting(
-        "weight of the Dice loss, which keeps rare classes from vanishing, beside cross-entropy",
+        "weight of the soft Dice loss, which is added to the cross-entropy",
         1.0,
         ge=0,
         allow_change=True,
