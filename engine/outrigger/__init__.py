@@ -12,22 +12,26 @@ from outrigger_data.errors import UserError
 if TYPE_CHECKING:
     from outrigger.api.evaluating import embed, evaluate
     from outrigger.api.models import export, load
+    from outrigger.api.predicting import Predictions, predict
     from outrigger.api.sharding import Shards, shard
-    from outrigger.api.training import Run, train
+    from outrigger.api.training import Run, finetune, train
 else:
     # Python binds a subpackage's name when it is first imported. That must not hide the function.
     importlib.import_module("outrigger.export")
     del globals()["export"]
 
 __all__ = [
+    "Predictions",
     "Run",
     "Shards",
     "UserError",
     "embed",
     "evaluate",
     "export",
+    "finetune",
     "load",
     "main",
+    "predict",
     "shard",
     "train",
 ]
@@ -35,8 +39,9 @@ __all__ = [
 _HOMES = {
     "evaluating": ("embed", "evaluate"),
     "models": ("export", "load"),
+    "predicting": ("Predictions", "predict"),
     "sharding": ("Shards", "shard"),
-    "training": ("Run", "train"),
+    "training": ("Run", "finetune", "train"),
 }
 
 

@@ -11,9 +11,11 @@ import outrigger
 STARTS = {
     "shard": "(source, out, *, kind='folder', ",
     "train": "(*, data=..., output_dir=..., pretrained=..., ",
+    "finetune": "(model=..., *, data=..., output_dir=..., ",
     "load": "(model, *, device='cpu', ",
     "evaluate": "(model, train_data, val_data, *, kind='knn', ",
     "embed": "(model, data, output=None, *, overwrite=False, ",
+    "predict": "(model, input, output, *, overwrite=False, ",
     "export": "(model, out, *, format=None, ",
 }
 

@@ -24,7 +24,7 @@ from outrigger_data.images.pixel_survey import FIRST_LOOK, IMAGES, sampled, surv
 from outrigger_data.images.source_images import Measured, Reading
 from outrigger_data.process_pool import Item, Result, ordered_map
 from outrigger_data.progress import Observer, Skip
-from outrigger_data.shards.index import NO_LABEL, Index
+from outrigger_data.shards.index import KINDS, NO_LABEL, Index, MaskValue
 from outrigger_data.shards.staging import check_output, staged
 from outrigger_data.shards.writer import MAX_BYTES, MAX_SAMPLES, Sample, write_index, write_shards
 
@@ -89,6 +89,8 @@ class Conversion:
     notes: list[str] = field(default_factory=list, init=False)
     facts: list[tuple[str, str]] = field(default_factory=list, init=False)
     skipped: Counter[str] = field(default_factory=Counter, init=False)
+    mask_values: list[MaskValue] | None = field(default=None, init=False)
+    source_prefix: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
         if (self.val_share is None) != (self.val_out is None):
@@ -146,9 +148,12 @@ class Conversion:
         classes: Sequence[str] = (),
     ) -> Summary:
         """Write a sample for each input, shuffled. Workers run only `read`."""
+        is_grouped = inputs.groups and len(set(inputs.groups)) < inputs.total
+        shared = inputs.groups if is_grouped and KINDS[kind].serves_as == "images" else None
 
         def samples(order: np.ndarray) -> Generator[Sample, None, None]:
-            return (sample for _, sample in self._prepared(read, inputs, order, "writing shards"))
+            for number, sample in self._prepared(read, inputs, order, "writing shards"):
+                yield replace(sample, group=int(shared[number])) if shared else sample
 
         self.preparation(inputs)  # a mistake in the flags shows before the search for copies
         groups = self._with_copies(inputs) if self.val_share else range(inputs.total)
@@ -170,9 +175,9 @@ class Conversion:
             for number, (tiles, none) in self._prepared(cut, inputs, order, "cutting tiles"):
                 empty += none
                 for tile in tiles:
-                    spool.append(tile)
-                    labels.append(NO_LABEL if tile.label is None else tile.label)
                     groups.append(inputs.groups[number] if inputs.groups else number)
+                    spool.append(replace(tile, group=groups[-1]))
+                    labels.append(NO_LABEL if tile.label is None else tile.label)
                     contents[groups[-1]] += digest(tile.images[0])
             if empty and not groups:
                 raise UserError(
@@ -211,6 +216,13 @@ class Conversion:
         if self.val_share is not None and total:
             own = np.full(total, NO_LABEL) if labels is None else np.asarray(labels)
             is_val = held_out(self.val_share, own, np.asarray(groups), self.seed)
+            if not is_val.any():
+                raise UserError(
+                    f"--val-share {self.val_share:g} of {len(set(groups)):,} images leaves none "
+                    "for validation, as each class keeps one for training, and an image's copies "
+                    "and tiles stay together; raise the share, or shard other images as the "
+                    "validation set"
+                )
             orders = [order[~is_val[order]], order[is_val[order]]]
             if rare := [classes[n] for n in np.setdiff1d(own, [*own[is_val], NO_LABEL])]:
                 self.notes.append(f"classes too small to have a validation image: {some(rare)}")
@@ -227,7 +239,7 @@ class Conversion:
                 written.append((out, folder, shards))
             pixels = self._format_stored()
             indexes = [
-                Index(out, kind, list(classes), shards, pixels=pixels, is_8_bit=not pixels)
+                Index(out, kind, list(classes), shards, None, pixels, not pixels, self.mask_values)
                 for out, _, shards in written
             ]
             for index, (_, folder, _) in zip(indexes, written, strict=True):
@@ -238,7 +250,7 @@ class Conversion:
         return Summary(indexes[0], self.skipped, self.notes, self.facts, *indexes[1:])
 
     def _noted(self, sample: Sample) -> Sample:
-        sample = replace(sample, source=self.pseudonyms.applied(sample.source))
+        sample = replace(sample, source=self.pseudonyms.applied(self.source_prefix + sample.source))
         for remark in sample.remarks:
             self._remarks[remark] += 1
             self._examples.setdefault(remark, sample.source)

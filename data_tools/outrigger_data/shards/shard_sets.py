@@ -5,7 +5,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from outrigger_data.images.measurements import Measurement
 from outrigger_data.images.pixel_format import PixelFormat, picked
 from outrigger_data.images.scaling import Scaling
 from outrigger_data.shards.class_matching import class_key
-from outrigger_data.shards.index import Shard
+from outrigger_data.shards.index import MaskValue, Shard
 from outrigger_data.shards.tar_members import open_members
 from outrigger_data.storage.access import Access
 from outrigger_data.storage.cache import key_of
+from outrigger_data.storage.cached_folders import Lease
 from outrigger_data.storage.data_patterns import describe
 from outrigger_data.storage.retrying import read_all, retried
 from outrigger_data.storage.stores import File, Local, Missing
@@ -50,6 +51,10 @@ class Tar:
     """Its name in the cache. Empty for a tar that is read where it lies."""
     prefix: str = ""
     """Makes its samples' keys unique in the data set."""
+    origin: str = ""
+    """The user's folder of images, if it was sharded from one into the cache."""
+    unlisted: int = 0
+    """How many samples it holds besides those of its table, which a split has cut down."""
 
     @property
     def size(self) -> int:
@@ -129,6 +134,10 @@ class ShardSet:
     """Of its measured images."""
     is_8_bit: bool = False
     """Whether its index says that it has none."""
+    mask_values: list[MaskValue] | None = None
+    """Each class's value in the user's own masks, if known: all numbers, or all colours."""
+    lease: Lease | None = field(default=None, compare=False)
+    """Keeps the shards of a folder of images in the cache."""
 
     @property
     def held_bands(self) -> tuple[int, ...] | None:
@@ -165,11 +174,28 @@ def union(sets: Sequence[ShardSet]) -> ShardSet:
     scaling = next((one.scaling for one in sets if one.scaling), None)
     pixels = next((one.pixels for one in sets if one.pixels), None)
     name, is_8_bit = describe([one.name for one in sets]), all(one.is_8_bit for one in sets)
-    return ShardSet(name, sets[0].kind, classes, tars, scaling, pixels, is_8_bit)
+    values = _mask_values(sets, classes)
+    return ShardSet(name, sets[0].kind, classes, tars, scaling, pixels, is_8_bit, values)
+
+
+def _mask_values(sets: Sequence[ShardSet], classes: list[str]) -> list[MaskValue] | None:
+    """A class has its first set's value. None unless one mask could tell all classes apart."""
+    known: dict[int, MaskValue] = {}
+    for one in sets:
+        if one.mask_values:
+            known = dict(zip(renumbering(one, classes), one.mask_values, strict=True)) | known
+    values = [known[number] for number in sorted(known)]
+    is_one_kind = len(set(map(type, values))) == 1
+    return values if is_one_kind and len(set(map(str, values))) == len(classes) else None
 
 
 Entry = tuple[str, int, int]
-"""A shard's name, samples and checksum."""
+"""A shard's name, samples and checksum. One made of a folder of images is named `FOLDER/`."""
+
+
+def entry_of(tar: Tar) -> Entry:
+    name = f"{tar.origin}/" if tar.origin else tar.file.name
+    return name, tar.shard.samples, tar.shard.offsets_crc32
 
 
 def difference(before: Sequence[Entry], now: Sequence[Entry]) -> str:
@@ -180,6 +206,14 @@ def difference(before: Sequence[Entry], now: Sequence[Entry]) -> str:
         return {name: None for name, samples, checksum in these if (samples, checksum) not in known}
 
     old, new = lacking(before, now), lacking(now, before)
+    kept = {entry[0] for entry in before} & {entry[0] for entry in now}
+    if folders := [name[:-1] for name in new | old if name.endswith("/") and name in kept]:
+        counts = [sum(entry[1] for entry in entries) for entries in (before, now)]
+        return (
+            f"the folder {some(folders)} has changed, so that the data had {counts[0]:,} samples "
+            f"and now has {counts[1]:,}{', not all the same' * (counts[0] == counts[1])}; put its "
+            "files back as they were"
+        )
     groups = {
         "changed": [name for name in old if name in new],
         "gone": [name for name in old if name not in new],

@@ -23,12 +23,13 @@ from outrigger.models.pretrained.weight_files import (
     read_file,
     stated_normalisation,
 )
+from outrigger.models.task_spec import TaskSpec
 from outrigger_data.errors import UserError
 from outrigger_data.json_files import parse_json
 from outrigger_data.paths import with_home
 from outrigger_data.storage.redaction import without_secrets
 
-EXPORT_VERSION = 3
+EXPORT_VERSION = 4
 """An export states the first version that holds it; see `export_version`."""
 EXPORT_CONFIG = "config.json"
 EXPORT_WEIGHTS = {
@@ -36,6 +37,10 @@ EXPORT_WEIGHTS = {
     "torchvision": "model.pth",
     "transformers": "model.safetensors",
 }
+EXPORT_HEAD = "head.safetensors"
+"""A fine-tuned model's head, where the export's library has no place for it."""
+TASK_HEAD = "task_head."
+"""Begins the keys of that head. Encoders have keys of their own that begin with `head.`."""
 HUB_NAME = re.compile(
     r"(?:https://(?:huggingface\.co|hf\.co)/)?(\w[\w.-]*/\w[\w.-]*)(?:/|/tree/main)?"
 )
@@ -59,6 +64,7 @@ class Weights:
     teacher_is_result: bool = False
     stated: dict[str, Any] = field(default_factory=dict)  # an outside file's own mean and std
     has_classifier: bool = False
+    task: TaskSpec | None = None  # of a model that we fine-tuned, whose head is `head.*`
 
     @property
     def result(self) -> Tensors:
@@ -145,7 +151,7 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def from_folder(path: Path, name: str) -> Weights:
-    if checkpoint := find_checkpoint(path):
+    if checkpoint := find_checkpoint(path, as_result=True):
         provenance = {"step": checkpoint.step, "settings": checkpoint.manifest["settings"]}
         if verdict := verdict_on(checkpoint.path, checkpoint.step):
             provenance["verdict"] = verdict
@@ -157,6 +163,7 @@ def from_folder(path: Path, name: str) -> Weights:
             EncoderSpec.from_dict(checkpoint.manifest["encoder"]),
             provenance=provenance,
             teacher_is_result=checkpoint.manifest.get("result") == "teacher",
+            task=_task_in(checkpoint.manifest),
         )
     if not is_model_folder(path):
         raise UserError(
@@ -173,15 +180,39 @@ def from_folder(path: Path, name: str) -> Weights:
     if ours["format"] == "onnx":
         raise UserError(f"{name} is an ONNX export, which cannot be read back; name its source")
     if "architecture" not in config:
-        return replace(_as_exported(from_transformers(str(path), name), ours), kind="export")
-    file = path / EXPORT_WEIGHTS[ours["format"]]
-    return from_export(ours, read_file(file, str(file))[0], name)
+        weights = replace(_as_exported(from_transformers(str(path), name), ours), kind="export")
+    else:
+        file = path / EXPORT_WEIGHTS[ours["format"]]
+        weights = from_export(ours, read_file(file, str(file))[0], name)
+    if not (file := path / EXPORT_HEAD).exists():
+        return weights
+    head = checkpoint_layouts.part(read_file(file, str(file))[0], TASK_HEAD)
+    return _with_head(weights, ours, head)
 
 
 def from_export(ours: dict[str, Any], tensors: Tensors, name: str) -> Weights:
     _check_version(ours, name)
     spec = EncoderSpec.from_dict(ours["encoder"])
-    return Weights(name, "export", as_encoder(tensors), spec=spec, provenance=ours["provenance"])
+    classifier = ours.get("classifier", ())  # timm's keys for the head; some are convolutions'
+    head = checkpoint_layouts.part(tensors, TASK_HEAD)
+    for key in classifier:
+        name_in_head, value = key.rpartition(".")[2], tensors[key]
+        head[name_in_head] = value.flatten(1) if name_in_head == "weight" else value
+    own = {k: v for k, v in tensors.items() if k not in classifier and not k.startswith(TASK_HEAD)}
+    weights = Weights(name, "export", as_encoder(own), spec=spec, provenance=ours["provenance"])
+    return _with_head(weights, ours, head)
+
+
+def _with_head(weights: Weights, ours: dict[str, Any], head: Tensors) -> Weights:
+    """A weight file that was copied without its head's file is an encoder."""
+    if not head:
+        return weights
+    student = weights.student | {f"head.{key}": value for key, value in head.items()}
+    return replace(weights, student=student, task=_task_in(ours))
+
+
+def _task_in(stored: dict[str, Any]) -> TaskSpec | None:
+    return TaskSpec.from_dict(stored["task"]) if stored.get("task") else None
 
 
 def _as_exported(weights: Weights, ours: dict[str, Any] | None) -> Weights:
@@ -194,8 +225,10 @@ def _as_exported(weights: Weights, ours: dict[str, Any] | None) -> Weights:
     return replace(weights, spec=replace(weights.spec, **kept), provenance=ours["provenance"])
 
 
-def export_version(spec: EncoderSpec, format: str) -> int:
-    """Version 2 added the formats transformers and onnx, and 3 the pixel format."""
+def export_version(spec: EncoderSpec, format: str, task: TaskSpec | None = None) -> int:
+    """Version 2 added the formats transformers and onnx, 3 the pixel format, and 4 the task."""
+    if task:
+        return 4
     if spec.pixels:
         return 3
     return 1 if format in ("timm", "torchvision") else 2
