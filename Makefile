@@ -39,7 +39,8 @@ gpu-wheels:
 	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) \
 	    pydantic ruamel.yaml hjson braceexpand hatchling editables pytest hypothesis $(MORE)
 	$(PYTHON) -m pip wheel --quiet --wheel-dir $(WHEELS) --no-deps \
-	    'deepspeed==0.20.*' timm webdataset simplejpeg cykooz-resizer einops msgpack ninja py-cpuinfo
+	    'deepspeed==0.20.*' timm webdataset simplejpeg cykooz-resizer imagecodecs \
+	    einops msgpack ninja py-cpuinfo
 
 # It borrows all that PYTHON has, even from a virtual environment, and changes none of it.
 # The libraries for sharding are large and not needed, hence --no-deps. The doctor names any other.
