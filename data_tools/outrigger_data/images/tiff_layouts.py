@@ -71,7 +71,18 @@ def alike_series(series: list[Any]) -> list[Any]:
     """Pages that were written one by one are each a series, as are a microscope's positions."""
     # tifffile would fill a plane that OME keeps in another file with zeros.
     whole = [one for one in series if None not in one.pages and not one.keyframe.is_mask]
-    return [one for one in whole if (one.shape, one.dtype) == (whole[0].shape, whole[0].dtype)]
+    alike = [one for one in whole if (one.shape, one.dtype) == (whole[0].shape, whole[0].dtype)]
+    if any(_is_position(one, whole[0]) for one in whole if all(one is not x for x in alike)):
+        raise UnreadableImage("its positions differ in shape or type; save each as its own file")
+    return alike
+
+
+def _is_position(series: Any, first: Any) -> bool:
+    """A slide's other series are RGB pictures of its label, or reduced copies."""
+    page, full = series.keyframe, first.keyframe
+    sides = (page.imagelength, full.imagelength), (page.imagewidth, full.imagewidth)
+    is_reduced = all(2 * own <= whole + 1 for own, whole in sides)
+    return series.kind == "ome" and page.samplesperpixel == 1 and not is_reduced
 
 
 def may_end_in_bands(shape: tuple[int, ...]) -> bool:

@@ -335,6 +335,27 @@ def test_each_position_of_an_ome_file_with_channels_is_a_sample(tmp_path):
     assert np.array_equal(stored(out.path), np.moveaxis(positions, 1, 3))
 
 
+@pytest.mark.parametrize(
+    ("axes", "first", "other"),
+    [
+        ("CYX", (2, 12, 10), (2, 12, 11)),
+        ("ZYX", (5, 12, 10), (6, 12, 10)),
+        ("YX", (12, 10), (9, 9)),
+    ],
+)
+def test_positions_of_unlike_shapes_are_not_dropped_in_silence(tmp_path, axes, first, other):
+    def ome(*shapes):
+        with tifffile.TiffWriter(file := io.BytesIO(), ome=True) as writer:
+            for shape in shapes:
+                writer.write(voxels(shape=shape), metadata={"axes": axes})
+        return {"a.ome.tif": file.getvalue()}
+
+    with pytest.raises(UserError, match="positions differ in shape"):
+        shard(tmp_path / "unlike", ome(first, other))
+    pyramid = shard(tmp_path / "pyramid", ome(first, (*first[:-2], 6, 5)))
+    assert (pyramid.samples, pyramid.skipped) == (5 if axes == "ZYX" else 1, {})
+
+
 def test_an_array_of_bands_in_a_plain_tiff_is_not_cut_into_slices(tmp_path):
     out = shard(tmp_path / "first", {"a.tif": tiff(VOXELS)}, rgb=(4, 3, 2))
     assert np.array_equal(stored(out.path), np.moveaxis(VOXELS, 0, 2))
